@@ -280,8 +280,9 @@ class Broker:
         if self._journal_retry is not None and self.journal.stuck:
             return False
         committed = self.journal.commit()
-        self._watch_journal()
-        if committed:
+        if self.journal.trouble or self._trouble:
+            self._watch_journal()
+        if committed and self.owing:
             # Take them all first: an effect that one of these causes belongs to the next commit.
             due = [(host, host.take_effects()) for host in self.owing]
             self.owing = []

@@ -3,6 +3,7 @@
 import os
 import sqlite3
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ class Journal:
     @classmethod
     def in_memory(cls) -> "Journal":
         database = sqlite3.connect(":memory:", isolation_level=None)
-        _create_tables(database)
+        _blank().backup(database)
         return cls(database)
 
     def query(self, sql: str, arguments: Sequence[object] = ()) -> list[Any]:
@@ -135,6 +136,14 @@ def _check_format(path: Path, application_id: int, version: int) -> None:
         raise Error(f"the journal {path} has format {version}, newer than this release's {FORMAT}")
     if version and application_id != APPLICATION_ID:
         raise Error(f"{path} is not a fluxlite journal")
+
+
+@cache
+def _blank() -> sqlite3.Connection:
+    """The simulator starts brokers by the thousand, and a copy is much quicker than creating the tables."""
+    database = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+    _create_tables(database)
+    return database
 
 
 def _create_tables(database: sqlite3.Connection) -> None:

@@ -56,11 +56,12 @@ class Process:
     real = False
 
     def __init__(self, machine: "Machine", wake: Callable[[], None]) -> None:
-        self._world = machine.world
+        self._world = world = machine.world
+        self._clock = world.clock
         self._wake = wake
 
     def time(self) -> float:
-        return self._world.clock.now
+        return self._clock.now
 
     monotonic = time
 
@@ -68,7 +69,7 @@ class Process:
         return LazyScope(self._world.tasks)
 
     def wake(self) -> None:
-        self._world.clock.after(self._world.scenario.lag_s, self._wake)
+        self._clock.after(self._world.scenario.lag_s, self._wake)
 
 
 class SimBroker(Broker):
@@ -95,7 +96,7 @@ class SimBroker(Broker):
         membership = Membership(machine.rank, list(world.hosts))
         seamed: dict[str, Factory] = {
             "resource": lambda host: ResourceModule(host, machine.probe(host)),
-            "overlay": lambda host: Overlay(host, membership, Port(world.network, self)),
+            "overlay": lambda host: Overlay(host, membership, Port(world.network, self, host)),
             "job-exec": lambda host: JobExec(host, Spawner(machine, self, host)),
             "job-output": lambda host: JobOutput(host, world.disk.output),
         }
@@ -111,10 +112,6 @@ class SimBroker(Broker):
         loader = Loader(self, MODULES, seamed)
         self.own.expose(loader)
         loader.start(names)
-
-    def enter(self, module: str, callback: Callable[..., object], *args: object) -> None:
-        """Input from outside, for a module that is loaded."""
-        self.modules[module].run(callback, *args)
 
     # Interruptions
 

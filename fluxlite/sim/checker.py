@@ -6,7 +6,7 @@ clients were told. It asks a module for its view only to compare that with these
 
 import signal
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import msgspec
 
@@ -20,6 +20,7 @@ from fluxlite.plugins.sched_common.scheduler import Scheduler
 from fluxlite.sim.audit import Audit, shared
 from fluxlite.sim.disk import JobRow
 from fluxlite.sim.history import Attempt, History
+from fluxlite.sim.scenario import SCHEDULERS
 from fluxlite.sim.shell import Run
 from fluxlite.sim.trace import entry_text, key_text
 
@@ -74,30 +75,32 @@ class Checker:
 
     def committed(self, jobs: dict[int, JobRow], nodes: list[tuple[str, bytes]]) -> None:
         world = self._world
-        drained = sum(node.drained << rank for rank, node in enumerate(self.nodes))
         changed, self.records_dropped = -1 if self.records_dropped else 0, False
+        undrained = 0
         for key, value in nodes:
             rank = int(key.split()[1].removeprefix("node"))
+            undrained |= self.nodes[rank].drained << rank
             self._node_stored(rank, value)
             changed |= 1 << rank
-            drained |= self.nodes[rank].drained << rank
-        news = [self._job_stored(id, row) for id, row in jobs.items()]
+        news = [each for id, row in jobs.items() for each in self._job_stored(id, row)]
         self.audit.settle()
         for invariant, text, named in self.audit.violations:
             world.fail(invariant, text, *named)
-        for entries in news if world.violation is None else ():
-            for attempt, entry in entries:
-                match entry.name:
-                    case "alloc":
-                        self._check_alloc(attempt, changed)
-                    case "finish":
-                        self._check_finish(attempt)
-                    case "free" | "partial-free":
-                        self._check_free(attempt)
-        for entries in news if world.violation is None else ():
-            for attempt, entry in entries:
-                if entry.name in ("prolog-finish", "epilog-finish") and entry.context["status"]:
-                    self._expect_drain(attempt, entry, drained)
+        if world.violation is not None:
+            return
+        failures = []
+        for attempt, entry in news:
+            match entry.name:
+                case "alloc":
+                    self._check_alloc(attempt, changed)
+                case "finish":
+                    self._check_finish(attempt)
+                case "free" | "partial-free":
+                    self._check_free(attempt)
+                case "prolog-finish" | "epilog-finish" if entry.context["status"]:
+                    failures.append((attempt, entry))
+        for attempt, entry in failures:
+            self._expect_drain(attempt, entry, undrained)
         self._check_grants()
         self._check_health()
         self.returned.clear()
@@ -218,7 +221,8 @@ class Checker:
                         "I1", f"rank {rank} was freed while {key_text(run.key)} ran there", attempt.job
                     )
 
-    def _expect_drain(self, attempt: Attempt, entry: Entry, drained: int) -> None:
+    def _expect_drain(self, attempt: Attempt, entry: Entry, undrained: int) -> None:
+        """A node may have been drained, and `undrained` again, within this commit."""
         kind, context, leader = entry.name[:6], entry.context, self._world.leader
         stage = leader and getattr(leader.config.job_manager, kind)
         name = f"{kind}:perilog:{context['description']}"
@@ -229,8 +233,9 @@ class Checker:
             or not (stage.units or stage.per_rank)
         ):
             return
-        for rank in idset.members(idset.to_mask(context.get("ranks", "")) & ~drained):
-            self.nodes[rank].drain_due = Key(attempt.job, attempt.number, name)
+        for rank in idset.members(idset.to_mask(context.get("ranks", "")) & ~undrained):
+            if not self.nodes[rank].drained:
+                self.nodes[rank].drain_due = Key(attempt.job, attempt.number, name)
 
     def _check_grants(self) -> None:
         """A commit comes when no message waits, so no grant is in flight."""
@@ -252,15 +257,17 @@ class Checker:
         """None unless it is loaded, and the job manager too."""
         leader = self._world.leader
         if leader is not None and "job-manager" in leader.modules:
-            for host in reversed(leader.modules.values()):
-                if host.name.startswith("sched") and isinstance(host.module, Scheduler):
-                    return host.module
+            for name in SCHEDULERS:
+                if name in leader.modules:
+                    return cast(Scheduler, leader.modules[name].module)
         return None
 
     def _check_health(self) -> None:
         leader = self._world.leader
         for rank, node in enumerate(self.nodes):
-            for attempt, group in self.audit.books[rank].holders.items() if node.missing_gpus else ():
+            if not node.missing_gpus:
+                continue
+            for attempt, group in self.audit.books[rank].holders.items():
                 lost = group.gpus & node.missing_gpus
                 if lost and leader and (view := leader.ask(GetAvailability())) and view.up >> rank & 1:
                     what = f"GPU {idset.from_mask(lost)} of job {f58(attempt.job)}"

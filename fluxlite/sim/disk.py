@@ -1,7 +1,8 @@
 """The leader's disk, which outlives its brokers, can refuse writes, and shows the checkers each commit."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+
+import msgspec
 
 from fluxlite.broker.journal import Journal
 from fluxlite.plugins.job_output.store import MemoryStore
@@ -20,7 +21,7 @@ END;
 """
 
 
-class JobRow(NamedTuple):
+class JobRow(msgspec.Struct, gc=False):
     name: str
     cc: str
     state: str

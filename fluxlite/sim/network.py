@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from fluxlite.broker.host import Host
 from fluxlite.broker.overlay.transport import Receiver
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Network:
     def _deliver(self, source: int, target: int, connection: int, frame: bytes) -> None:
         port = self.ports.get(target)
         if port is not None and connection == self._connections[source or target]:
-            port.broker.enter("overlay", port.receiver.receive, source, frame)
+            port.host.run(port.receiver.receive, source, frame)
 
     def reset(self, follower: int) -> None:
         """What is on its way is lost. Each end finds that out in its own time."""
@@ -60,7 +61,7 @@ class Network:
 
     def _notify(self, port: "Port | None", peer: int) -> None:
         if port is not None and self.ports.get(port.rank) is port:
-            port.broker.enter("overlay", port.receiver.connection_changed, peer)
+            port.host.run(port.receiver.connection_changed, peer)
 
     def partition(self, ways: list[tuple[int, int]], seconds: float) -> None:
         """Frames from the first rank of each pair to the second vanish, and neither is told."""
@@ -76,9 +77,10 @@ class Port:
 
     receiver: Receiver
 
-    def __init__(self, network: Network, broker: "SimBroker") -> None:
+    def __init__(self, network: Network, broker: "SimBroker", host: Host) -> None:
         self._network = network
         self.broker = broker
+        self.host = host
         self.rank = broker.place.rank
 
     def open(self, receiver: Receiver) -> None:

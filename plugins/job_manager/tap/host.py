@@ -1,7 +1,6 @@
 """Calling plugins. Whatever one does, only the job that it was called about comes to harm."""
 
 import traceback
-import types
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -19,8 +18,8 @@ from fluxlite.plugins.job_manager.events import Event
 from fluxlite.plugins.job_manager.job import HoldKey, HoldKind, Job
 from fluxlite.plugins.job_manager.tap.brake import Brake
 from fluxlite.plugins.job_manager.tap.holds import FAILED, Gate, Hold
-from fluxlite.plugins.job_manager.tap.topics import DEPENDENCY, JOB_TOPICS, UPDATE, subscriptions
-from fluxlite.plugins.job_manager.tap.views import Failed, JobView, LoadedPlugin, check_priority
+from fluxlite.plugins.job_manager.tap.topics import DEPENDENCY, JOB_TOPICS, UPDATE
+from fluxlite.plugins.job_manager.tap.views import Callback, Failed, JobView, LoadedPlugin, check_priority
 from fluxlite.plugins.job_manager.tap.watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -32,23 +31,6 @@ _OPENED_IN: dict[HoldKind, tuple[str, ...]] = {
     "prolog": ("job.event.alloc", "job.state.run", "job.prolog"),
     "epilog": ("job.event.finish", "job.state.cleanup", "job.epilog"),
 }
-
-
-class Callback(msgspec.Struct, frozen=True):
-    plugin: LoadedPlugin
-    topic: str
-    function: Callable[..., Any]
-    is_gate: bool
-    extras: tuple[str, ...]
-
-
-def callbacks_of(plugin: LoadedPlugin) -> list[Callback]:
-    return [
-        Callback(
-            plugin, topic, types.MethodType(getattr(plugin.kind, method), plugin.object), is_gate, extras
-        )
-        for topic, method, is_gate, extras in subscriptions(plugin.kind)
-    ]
 
 
 class Tap:
@@ -79,7 +61,7 @@ class Tap:
                 predecessor.close()
         self.plugins[plugin.name] = plugin
         self._index()
-        callbacks = callbacks_of(plugin)
+        callbacks = plugin.callbacks
         on_new = [callback for callback in callbacks if callback.topic == "job.new"]
         jobs = list(self.manager.lifecycle.jobs.values())
         since_call = self.watchdog.calls
@@ -89,7 +71,7 @@ class Tap:
         for job in jobs:
             if job.holds:
                 self._resume(job, plugin, old, callbacks, since_call)
-        self._ask_again([*callbacks, *(callbacks_of(old) if old else ())])
+        self._ask_again([*callbacks, *(old.callbacks if old else ())])
 
     def _ask_again(self, come_or_gone: list[Callback]) -> None:
         topics = {callback.topic for callback in come_or_gone}
@@ -140,7 +122,7 @@ class Tap:
         self._index()
         if not plugin.open_holds:
             self.forget(plugin)
-        self._ask_again(callbacks_of(plugin))
+        self._ask_again(plugin.callbacks)
 
     def forget(self, plugin: LoadedPlugin) -> None:
         if self._leaving.get(plugin.name) is plugin:
@@ -151,7 +133,7 @@ class Tap:
     def _index(self) -> None:
         self.listened, self._patterns = {}, []
         for plugin in (*self.plugins.values(), *self._leaving.values()):
-            for callback in callbacks_of(plugin):
+            for callback in plugin.callbacks:
                 if plugin.removed and not callback.topic.startswith(("job.state.", "job.event.", "job.why")):
                     continue
                 if callback.topic.startswith((DEPENDENCY, UPDATE)):
@@ -228,7 +210,7 @@ class Tap:
         """Call one plugin on a topic that is about no job. Raises `Error` if it refuses or fails."""
         return [
             self.call(plugin, topic, None, _bound(callback), *args, refusable=True)
-            for callback in callbacks_of(plugin)
+            for callback in plugin.callbacks
             if callback.topic == topic
         ]
 

@@ -17,7 +17,7 @@ from fluxlite.errors import Error
 from fluxlite.formats.text import nearest
 from fluxlite.jobtap import Plugin
 from fluxlite.plugins import JOBTAP
-from fluxlite.plugins.job_manager.tap.topics import is_marked, locate
+from fluxlite.plugins.job_manager.tap.topics import locate
 
 ENTRY_POINTS = "fluxlite.jobtap"
 FILE_LIMIT_BYTES = 1 << 20
@@ -81,7 +81,7 @@ def _entry_point(name: str) -> object:
 
 def _only_plugin(module: ModuleType, source: Source) -> type[Plugin]:
     for name, member in vars(module).items():
-        if inspect.isfunction(member) and is_marked(member):
+        if inspect.isfunction(member) and hasattr(member, "jobtap_topics"):
             raise Error(f"{locate(member, name)}: this callback is outside the class")
     defined = [
         member

@@ -46,7 +46,7 @@ def subscriptions(kind: type) -> list[Subscription]:
     members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
     found = []
     for name, method in members.items():
-        if not is_marked(method):
+        if not _is_marked(method):
             continue
         try:
             if not isinstance(method, FunctionType) or not hasattr(method, "jobtap_topics"):
@@ -62,7 +62,7 @@ def subscriptions(kind: type) -> list[Subscription]:
     return found
 
 
-def is_marked(member: object) -> bool:
+def _is_marked(member: object) -> bool:
     """Whether `@on` was applied to it, above or below other decorators."""
     layers = member, member.__func__ if isinstance(member, staticmethod | classmethod) else None
     return any(inspect.getattr_static(layer, "jobtap_topics", None) for layer in layers)

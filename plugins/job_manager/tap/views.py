@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import cached_property
+from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
@@ -18,6 +20,7 @@ from fluxlite.plugins.job_manager import events, plain
 from fluxlite.plugins.job_manager.job import EXPEDITED_URGENCY, MAX_PRIORITY, HoldKey, HoldKind, Job
 from fluxlite.plugins.job_manager.states import PENDING
 from fluxlite.plugins.job_manager.tap.loader import Source
+from fluxlite.plugins.job_manager.tap.topics import subscriptions
 
 if TYPE_CHECKING:
     from fluxlite.plugins.job_manager.manager import JobManager
@@ -51,6 +54,14 @@ class Pending:
             self.underlying.cancel()
 
 
+class Callback(msgspec.Struct, frozen=True):
+    plugin: "LoadedPlugin"
+    topic: str
+    function: Callable[..., Any]
+    is_gate: bool
+    extras: tuple[str, ...]
+
+
 class LoadedPlugin:
     """One load of one plugin, which sees this as its `instance`."""
 
@@ -72,6 +83,13 @@ class LoadedPlugin:
         self.closed = True
         for pending in list(self.pending):
             pending.cancel()
+
+    @cached_property
+    def callbacks(self) -> list[Callback]:
+        return [
+            Callback(self, topic, MethodType(getattr(self.kind, method), self.object), is_gate, extras)
+            for topic, method, is_gate, extras in subscriptions(self.kind)
+        ]
 
     @property
     def config(self) -> Config:
