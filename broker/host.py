@@ -31,7 +31,7 @@ class Host:
         self.place = broker.place
         self.now = broker.runtime.time
         self.monotonic = broker.runtime.monotonic
-        self.real = broker.runtime.real
+        self.watched = broker.runtime.watched
         self.module: Module | None = None
         self.open = True
         self.calls: dict[Call, None] = {}  # Those that it has yet to answer.

@@ -73,7 +73,7 @@ class Scope:
 
 
 class Loop:
-    real = True
+    watched = True
 
     def __init__(self) -> None:
         self.epoll = select.epoll()

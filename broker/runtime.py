@@ -20,7 +20,7 @@ class Scope(Protocol):
 
 
 class Runtime(Protocol):
-    real: bool  # False if time is virtual, so that no signal or process may be used.
+    watched: bool  # Whether SIGALRM may be used to interrupt a plugin that blocks.
 
     def time(self) -> float:
         """Seconds since the epoch, for timestamps."""

@@ -23,7 +23,7 @@ EPOCH = 1_700_000_000.0
 class VirtualRuntime:
     """Time moves only when `clock` is set. It runs no tasks, and has no file descriptors."""
 
-    real = False
+    watched = False
 
     def __init__(self) -> None:
         self.clock = EPOCH

@@ -44,7 +44,7 @@ test_expect_success 'the timeline of an instance shows its jobs, from any time o
 test_expect_success 'the timeline of a seed is the same each time' '
     fluxlite timeline --seed 4 --jobs 10 >a.svg
     fluxlite timeline --seed 4 --jobs 10 | cmp a.svg -
-    refused "go with --seed" fluxlite timeline --jobs 10
+    refused "goes with --seed" fluxlite timeline --jobs 10
 '
 
 test_done

@@ -6,11 +6,12 @@ import json
 import os
 import re
 import shlex
-import signal
+import sys
 from collections import Counter
 from functools import partial
 
 from fluxlite.errors import Error
+from fluxlite.formats import duration
 from fluxlite.formats.text import printable, quoted
 
 TYPE_CHECKING = False
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 MOST_JOBS = 10_000
 MOST_PROCESSES = 1024
+LEAST_PATIENCE_S = 180.0  # A job may take nearly this long to get over its faults.
+MOST_PATIENCE_S = 7 * 86400.0
 
 
 def configure(parser: Parser) -> None:
@@ -67,6 +70,16 @@ def add_world_options(parser: Parser) -> None:
         default=[],
         help="set this on top of the configuration",
     )
+    option(
+        "--setattr", metavar="KEY[=VALUE]", action="append", default=[], help="give some jobs this attribute"
+    )
+    option("--dependency", metavar="URI", action="append", default=[], help="give some jobs this dependency")
+    option(
+        "--patience",
+        metavar="DURATION",
+        type=_patience,
+        help="call jobs stranded if none gets further in this much virtual time (default 10m)",
+    )
 
 
 def seed(text: str) -> int:
@@ -89,7 +102,16 @@ def _count(most: int, text: str) -> int:
     return int(text)
 
 
+def _patience(text: str) -> float:
+    seconds = duration.parse(text)
+    if not LEAST_PATIENCE_S <= seconds <= MOST_PATIENCE_S:
+        least, most = duration.encode(LEAST_PATIENCE_S), duration.encode(MOST_PATIENCE_S)
+        raise Error(f"expected a duration from {least} to {most}, not {quoted(text)}")
+    return seconds
+
+
 def world_options(args: Namespace) -> Options:
+    from fluxlite import option_values
     from fluxlite.config import load
     from fluxlite.sim.scenario import Options
 
@@ -102,8 +124,18 @@ def world_options(args: Namespace) -> Options:
                 )
         path = os.path.abspath(origin) if "/" in origin or origin.endswith(".py") else origin
         plugins.append((path, dict(setting.split("=", 1) for setting in settings)))
-    overrides = tuple(source for setting in args.conf for source in load.read_setting(setting))
-    return Options(args.jobs or Options().jobs, overrides, tuple(plugins))
+    usual = Options()
+    return Options(
+        jobs=args.jobs or usual.jobs,
+        overrides=tuple(source for setting in args.conf for source in load.read_setting(setting)),
+        plugins=tuple(plugins),
+        attributes=tuple(
+            (option_values.attribute_path(key), value)
+            for key, value in map(option_values.setting, args.setattr)
+        ),
+        dependencies=tuple(each for uri in args.dependency for each in option_values.dependencies(uri)),
+        patience_s=args.patience or usual.patience_s,
+    )
 
 
 def main(args: Namespace) -> int:
@@ -113,6 +145,9 @@ def main(args: Namespace) -> int:
         ("--keep-going", args.keep_going, ["--seeds"]),
         ("--processes", args.processes, ["--seeds"]),
         ("--jobs", args.jobs, ["--seed", "--seeds"]),
+        ("--setattr", args.setattr, ["--seed", "--seeds"]),
+        ("--dependency", args.dependency, ["--seed", "--seeds"]),
+        ("--patience", args.patience, ["--seed", "--seeds"]),
         ("--procs", args.procs, ["--swf"]),
     ):
         if given and mode not in modes:
@@ -133,13 +168,15 @@ def _replay(args: Namespace) -> int:
 def _hunt(args: Namespace) -> int:
     from fluxlite.sim.faults import FAULTS
 
-    struck, reached = Counter(dict.fromkeys(FAULTS, 0)), Counter[str]()
-    failures, count, seconds = [], 0, 0.0
+    struck, reached, calls = Counter(dict.fromkeys(FAULTS, 0)), Counter[str](), Counter[str]()
+    failures, count, seconds, refusal = [], 0, 0.0, None
     for verdict in _verdicts(args):
         count += 1
         seconds += verdict.seconds
         struck.update(verdict.struck)
         reached.update(verdict.reached)
+        calls.update(verdict.calls)
+        refusal = verdict.refusal or refusal
         if verdict.violation is not None:
             command = _replay_command(args, verdict.seed)
             failures.append({"seed": verdict.seed, **verdict.violation._asdict(), "replay": command})
@@ -147,13 +184,24 @@ def _hunt(args: Namespace) -> int:
                 _print_failure(verdict, command)
             if not args.keep_going:
                 break
+    if not (failures or reached["submit"]):
+        raise Error(f"nothing was tested, since every job was refused: {refusal}")
     if args.json:
-        print(json.dumps({"seeds": count, "failures": failures, "faults": struck, "entries": reached}))
+        report = {
+            "seeds": count,
+            "failures": failures,
+            "faults": struck,
+            "entries": reached,
+            "callbacks": calls,
+        }
+        print(json.dumps(report))
     elif failures:
         print(f"{len(failures)} of {count} seeds failed" if count > 1 else "The seed failed")
     else:
         _print_columns("Faults that struck", struck)
         _print_columns("Eventlog entries", dict(sorted(reached.items())))
+        if calls:
+            _print_columns("Calls of the plugins (those with none were not tested)", calls)
         print(
             f"Passed {count} seed{'s' * (count > 1)}: {reached['submit']} jobs, {seconds:.0f} virtual seconds"
         )
@@ -161,33 +209,21 @@ def _hunt(args: Namespace) -> int:
 
 
 def _verdicts(args: Namespace) -> Iterator[Verdict]:
-    from fluxlite.sim import hunt
+    from fluxlite.sim import hunt, workers
 
     options = world_options(args)
-    if not args.seeds:
-        yield hunt.judge(args.seed, options, print if args.trace else None)
-    elif (args.processes or 1) == 1:
-        yield from (hunt.judge(each, options) for each in args.seeds)
-    else:
-        from concurrent.futures import ProcessPoolExecutor
-
-        pool = ProcessPoolExecutor(
-            args.processes, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)
-        )
-        stride = args.processes * 500  # `map` would queue them all at once.
-        try:
-            for start in range(0, len(args.seeds), stride):
-                yield from pool.map(
-                    partial(hunt.judge, options=options), args.seeds[start : start + stride], chunksize=4
-                )
-        finally:
-            pool.shutdown(cancel_futures=True)
+    if args.seeds:
+        return workers.judge_all(args.seeds, options, args.processes or 1)
+    # A plugin's own prints go to standard error.
+    return iter([hunt.judge(args.seed, options, partial(print, file=sys.stdout) if args.trace else None)])
 
 
 def _replay_command(args: Namespace, failed: int) -> str:
     words = ["fluxlite", "sim", "--seed", str(failed), "--trace"]
     words += [f"--jobs={args.jobs}"] if args.jobs else []
-    words += [f"--conf={setting}" for setting in args.conf]
+    words += [f"--patience={args.patience:g}"] if args.patience else []
+    for name in "conf", "setattr", "dependency":
+        words += [f"--{name}={value}" for value in getattr(args, name)]
     return shlex.join(words + [word for plugin in args.jobtap for word in ("--jobtap", *plugin)])
 
 

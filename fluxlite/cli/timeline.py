@@ -27,8 +27,9 @@ def configure(parser: Parser) -> None:
 
 
 def main(args: Namespace) -> None:
-    if args.seed is None and (args.jobs or args.jobtap or args.conf):
-        raise Error("--jobs, --jobtap and --conf go with --seed")
+    for name in "jobs", "jobtap", "conf", "setattr", "dependency", "patience":
+        if args.seed is None and getattr(args, name):
+            raise Error(f"--{name} goes with --seed")
     if args.seed is not None and (args.since or args.until):
         raise Error("--since and --until are for an instance, not for --seed")
     svg = (_of_instance(args) if args.seed is None else _of_seed(args)).svg().encode()

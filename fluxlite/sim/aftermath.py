@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
-from fluxlite.config import Config
 from fluxlite.formats import idset
 from fluxlite.formats.jobid import f58
 from fluxlite.messages.exec import TASKS, Key
@@ -15,6 +15,8 @@ from fluxlite.output_records import AT_CUT, HEADER
 from fluxlite.sim.history import Violation
 from fluxlite.sim.trace import key_text
 from fluxlite.sim.world import World
+
+RECOVERY_S = 45.0  # By then every outage is over, and every node linked again.
 
 
 def unfinished(world: World) -> Iterator[Violation]:
@@ -56,33 +58,53 @@ def _stranded(world: World, state: str) -> Iterator[Violation]:
             yield Violation("progress", f"job {f58(job.id)} is stranded in {state}", (job.id,))
 
 
-def omissions(world: World, config: Config) -> Iterator[Violation]:
-    yield from _skipped_epilogs(world, config)
+def unstopped(world: World, calm_since: float) -> Iterator[Violation]:
+    """The job manager gives up on a node in the end, which would hide that a `Stop` had been lost."""
+    checker = world.checker
+    for node in checker.nodes:
+        for run in node.living:
+            attempt = checker.attempt(run.key)
+            if run.stopping or attempt is None or attempt.t_fatal is None:
+                continue
+            prolog = (
+                checker.stages.of(attempt, "prolog") if run.key.unit.startswith("prolog:perilog") else None
+            )
+            due = run.key.unit == TASKS or (prolog is not None and prolog.cancel_on_exception is not False)
+            if due and world.clock.now > max(attempt.t_fatal, calm_since) + RECOVERY_S:
+                text = f"{key_text(run.key)} was never told to stop on rank {run.rank}"
+                yield Violation("I7", text, (attempt.job,))
+
+
+def omissions(world: World) -> Iterator[Violation]:
+    yield from _skipped_epilogs(world)
     yield from _damaged_output(world)
 
 
-def _skipped_epilogs(world: World, config: Config) -> Iterator[Violation]:
+def _skipped_epilogs(world: World) -> Iterator[Violation]:
     """Wherever a job's prolog or tasks ran, so did each of its epilogs. Twice is caught at the spawn."""
-    stage, checker = config.job_manager.epilog, world.checker
-    if stage is None or not checker.same_stages:
-        return
-    names = (
-        sorted(path.name for path in Path(stage.units).glob("*.service"))
-        if stage.units
-        else ["job-manager.epilog"]
-    )
+    checker = world.checker
     for key, rank in checker.runs:
         attempt = checker.attempt(key)
         if attempt is None or not (key.unit == TASKS or key.unit.startswith("prolog")):
             continue
-        due_on = rank if stage.units or stage.per_rank else 0
-        if not attempt.resources.ranks >> rank & 1 or (stage.cancel_on_exception and attempt.fatal):
+        stage = checker.stages.of(attempt, "epilog")
+        if (
+            stage is None
+            or not attempt.resources.ranks >> rank & 1
+            or (stage.cancel_on_exception and attempt.fatal)
+        ):
             continue
-        for name in names:
+        due_on = rank if stage.units or stage.per_rank else 0
+        for name in _units_in(stage.units) if stage.units else ["job-manager.epilog"]:
             epilog = Key(key.job, key.attempt, f"epilog:perilog:{name}")
             # A node on which an epilog has failed is drained, and may skip those that require it.
             if (epilog, due_on) not in checker.runs and not (attempt.failed_ranks >> due_on & 1):
                 yield Violation("I1", f"{key_text(epilog)} never ran on rank {due_on}", (key.job,))
+
+
+@cache
+def _units_in(folder: str) -> list[str]:
+    return sorted(path.name for path in Path(folder).glob("*.service"))
 
 
 def _damaged_output(world: World) -> Iterator[Violation]:

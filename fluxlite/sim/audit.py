@@ -79,9 +79,11 @@ class Audit:
         return job
 
     def settle(self) -> None:
-        """Replay every allocation and every free in the order of time."""
+        """Replay in the order of time every allocation and every free, of the jobs still in `jobs`."""
         changes, self._changes = self._changes, []
         for _, kind, _, attempt, ranks in sorted(changes):
+            if attempt.job not in self.jobs:
+                continue
             if kind != GIVE and ranks:
                 self._take(attempt, ranks)
             if kind != TAKE:

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from fluxlite.sim.machine import Machine
 
 MOST_STEPS_IN_A_TURN = 200_000
+TURN_S = 0.001  # Time must pass, even if a timer is set for now again and again.
 
 # Errors that report a fault of the world, and not of the code.
 _EXPECTED = re.compile(
@@ -53,11 +54,10 @@ class InjectedError(Exception):
 class Process:
     """A broker's `Runtime`."""
 
-    real = False
-
     def __init__(self, machine: "Machine", wake: Callable[[], None]) -> None:
         self._world = world = machine.world
         self._clock = world.clock
+        self.watched = bool(world.scenario.options.plugins)
         self._wake = wake
 
     def time(self) -> float:
@@ -174,7 +174,7 @@ class SimBroker(Broker):
         due = self.timers.next_due
         if due < self._alarm:
             self._alarm = due
-            self.world.clock.at(due, self._ring, due)
+            self.world.clock.at(max(due, self.world.clock.now + TURN_S), self._ring, due)
 
     def _ring(self, due: float) -> None:
         if due == self._alarm:

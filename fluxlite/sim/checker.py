@@ -18,10 +18,11 @@ from fluxlite.messages.exec import TASKS, Key
 from fluxlite.messages.resource import GetAvailability
 from fluxlite.plugins.sched_common.scheduler import Scheduler
 from fluxlite.sim.audit import Audit, shared
-from fluxlite.sim.disk import JobRow
+from fluxlite.sim.disk import JobRow, Saved
 from fluxlite.sim.history import Attempt, History
 from fluxlite.sim.scenario import SCHEDULERS
 from fluxlite.sim.shell import Run
+from fluxlite.sim.stages import Stages
 from fluxlite.sim.trace import entry_text, key_text
 
 if TYPE_CHECKING:
@@ -58,9 +59,7 @@ class Checker:
         self.active: dict[int, History] = {}
         self.simulated: set[str] = set()  # The serial numbers of jobs that run no process.
         self.returned: set[int] = set()  # The grants named by a `Free` since the last commit.
-        # Once the prolog or epilog has changed, nobody can say which units were due. One whose
-        # plugin has dropped it is then stopped as a stray, after `free` but before the node is used.
-        self.same_stages = True
+        self.stages = Stages(world.scenario.config)
         # The resource module has raised since the last commit. A grant may rest on an undrain that
         # went with it, which is no worse than a drain just after the grant.
         self.records_dropped = False
@@ -73,15 +72,17 @@ class Checker:
 
     # Commits
 
-    def committed(self, jobs: dict[int, JobRow], nodes: list[tuple[str, bytes]]) -> None:
+    def committed(self, jobs: dict[int, JobRow], saved: list[Saved]) -> None:
         world = self._world
         changed, self.records_dropped = -1 if self.records_dropped else 0, False
         undrained = 0
-        for key, value in nodes:
-            rank = int(key.split()[1].removeprefix("node"))
-            undrained |= self.nodes[rank].drained << rank
-            self._node_stored(rank, value)
-            changed |= 1 << rank
+        steady = self.stages.outlast(saved)
+        for module, key, value in saved:
+            if module == "resource" and key.startswith("node "):
+                rank = int(key.split()[1].removeprefix("node"))
+                undrained |= self.nodes[rank].drained << rank
+                self._node_stored(rank, value)
+                changed |= 1 << rank
         news = [each for id, row in jobs.items() for each in self._job_stored(id, row)]
         self.audit.settle()
         for invariant, text, named in self.audit.violations:
@@ -93,6 +94,8 @@ class Checker:
             match entry.name:
                 case "alloc":
                     self._check_alloc(attempt, changed)
+                    if steady and world.leader is not None:
+                        self.stages.begin(attempt, world.leader.config)
                 case "finish":
                     self._check_finish(attempt)
                 case "free" | "partial-free":
@@ -215,24 +218,21 @@ class Checker:
     def _check_free(self, attempt: Attempt) -> None:
         for rank in idset.members(attempt.resources.ranks & ~attempt.held & ~attempt.lost):
             for run in self.nodes[rank].living:
-                awaited = run.key.unit == TASKS or (self.same_stages and run.key.unit in attempt.stages)
-                if self.attempt(run.key) is attempt and awaited:
+                if self.attempt(run.key) is attempt and self._is_awaited(attempt, run.key):
                     self._world.fail(
                         "I1", f"rank {rank} was freed while {key_text(run.key)} ran there", attempt.job
                     )
 
+    def _is_awaited(self, attempt: Attempt, key: Key) -> bool:
+        return key.unit == TASKS or (key.unit in attempt.stages and self.stages.are_known(attempt))
+
     def _expect_drain(self, attempt: Attempt, entry: Entry, undrained: int) -> None:
         """A node may have been drained, and `undrained` again, within this commit."""
-        kind, context, leader = entry.name[:6], entry.context, self._world.leader
-        stage = leader and getattr(leader.config.job_manager, kind)
-        name = f"{kind}:perilog:{context['description']}"
-        if (
-            not self.same_stages
-            or context["plugin"] != "perilog"
-            or not stage
-            or not (stage.units or stage.per_rank)
-        ):
+        kind, context = entry.name[:6], entry.context
+        stage = self.stages.of(attempt, kind)
+        if context["plugin"] != "perilog" or stage is None or not (stage.units or stage.per_rank):
             return
+        name = f"{kind}:perilog:{context['description']}"
         for rank in idset.members(idset.to_mask(context.get("ranks", "")) & ~undrained):
             if not self.nodes[rank].drained:
                 self.nodes[rank].drain_due = Key(attempt.job, attempt.number, name)
@@ -313,8 +313,9 @@ class Checker:
             return
         if (attempt.resources.ranks & ~attempt.held) >> run.rank & 1:
             return  # `partial-free` says that this rank's epilogs went well.
-        stage = attempt.stages.get(run.key.unit)
-        if attempt.t_finish is None if run.key.unit == TASKS else stage and stage.t_finish is None:
+        if not self._is_awaited(attempt, run.key):
+            return
+        if (attempt if run.key.unit == TASKS else attempt.stages[run.key.unit]).t_finish is None:
             text = f"rank {run.rank} was told to forget {key_text(run.key)} before its end was committed"
             self._world.fail("I6", text, run.key.job)
 
@@ -331,5 +332,15 @@ class Checker:
 
     def cancelled(self, id: int) -> None:
         job = self.audit.jobs.get(id)
-        if job is None or not any(attempt.fatal for attempt in job.attempts):
+        if job is None or not job.cancelled:
             self._world.fail("I6", f"the cancel of job {f58(id)} was acknowledged, and is not committed", id)
+
+    def noted(self, id: int, values: dict[str, int]) -> None:
+        if not any(
+            entry.name == "memo" and entry.context == values for entry in _decode_entries(self.eventlogs[id])
+        ):
+            self._world.fail("I6", f"a memo on job {f58(id)} was acknowledged, and is not committed", id)
+
+    def drained(self, rank: int) -> None:
+        if not self.nodes[rank].drained:
+            self._world.fail("I6", f"a drain of rank {rank} was acknowledged, and is not committed")

@@ -1,5 +1,6 @@
 """Requests, as the command line makes them: repeated until some broker answers."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -24,12 +25,14 @@ class Request(msgspec.Struct, eq=False):
     userid: int = OWNER
     rank: int = 0
     insist: bool = False  # Repeat it even if it is refused.
+    fault: str | None = None  # It counts as this, unless it is refused.
 
 
 class Clients:
     def __init__(self, world: "World") -> None:
         self._world = world
         self.open: dict[Request, SimBroker | None] = {}  # And the broker that has each now.
+        self.served: Counter[str] = Counter()  # By topic.
 
     def send(self, request: Request) -> None:
         """At once, even if the broker is in the middle of a turn."""
@@ -38,6 +41,7 @@ class Clients:
         if broker is None:
             self._retry(request)
             return
+        self.served[request.topic] += 1
         body = msgspec.json.encode(request.body)
         if world.trace is not None:
             world.note(request.rank, "request", f"{request.topic} {body.decode()}")
@@ -67,5 +71,7 @@ class Clients:
                 self._retry(request)
                 return
         del self.open[request]
+        if reply.error is not None and request.fault is not None:
+            self._world.struck[request.fault] -= 1
         if reply.error is None and request.then is not None:
             request.then(msgspec.json.decode(msgspec.json.encode(reply.result)))

@@ -3,15 +3,23 @@
 This guards against accidents and is no sandbox: a plugin's files and C libraries are its own affair.
 """
 
+import os
+import pwd
+import signal
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from functools import cache, cached_property, wraps
 from typing import Any
 from unittest.mock import patch
 
+import msgspec
 import trio
+
+from fluxlite.plugins.job_manager.tap import loader
+from fluxlite.plugins.job_manager.tap.views import Callback, LoadedPlugin
 
 PROCESS_S = 0.2
 
@@ -56,9 +64,50 @@ def _install_hook() -> None:
     sys.addaudithook(_refuse)
 
 
+def _getpwuid(userid: int) -> pwd.struct_passwd:
+    name = f"user{userid}"
+    return pwd.struct_passwd((name, "x", userid, os.getgid(), "", f"/home/{name}", "/bin/sh"))
+
+
+def _counting(origins: list[str], calls: Counter[str]) -> AbstractContextManager[object]:
+    """So that a callback which the workload never reaches is seen not to have been tested."""
+    bind = vars(LoadedPlugin)["callbacks"].func
+    names = {loader.find(origin, {}).name for origin in origins}
+
+    def counted(callback: Callback) -> Callback:
+        name = f"{callback.plugin.name} {callback.function.__name__}"
+        calls[name] += 0
+
+        @wraps(callback.function)
+        def function(*args: object, **keywords: object) -> object:
+            calls[name] += 1
+            return callback.function(*args, **keywords)
+
+        return msgspec.structs.replace(callback, function=function)
+
+    def callbacks(plugin: LoadedPlugin) -> list[Callback]:
+        return [counted(each) if plugin.name in names else each for each in bind(plugin)]
+
+    stand_in = cached_property(callbacks)
+    stand_in.__set_name__(LoadedPlugin, "callbacks")
+    return patch.object(LoadedPlugin, "callbacks", stand_in)
+
+
 @contextmanager
-def confined() -> Iterator[None]:
+def confined(origins: list[str]) -> Iterator[Counter[str]]:
     """`trio.run_process` succeeds after a while and runs nothing. Other ways out raise `NotReplayable`."""
     _install_hook()
-    with patch("trio.run_process", _run_process):
-        yield
+    calls = Counter[str]()
+    with (
+        patch("trio.run_process", _run_process),
+        patch("pwd.getpwuid", _getpwuid),
+        redirect_stdout(sys.stderr),
+        _counting(origins, calls),
+    ):
+        # As an exception, an interrupt would be caught with the plugin that was running, and blamed on it.
+        on_interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)
+        try:
+            yield calls
+        finally:
+            signal.signal(signal.SIGINT, on_interrupt)
+            signal.setitimer(signal.ITIMER_REAL, 0)  # The watchdog of a broker that crashed is still ticking.

@@ -15,8 +15,8 @@ END;
 CREATE TEMP TRIGGER job_changed AFTER UPDATE ON jobs BEGIN
     SELECT job_written(new.id, new.name, new.cc, new.state, CAST(new.eventlog AS BLOB));
 END;
-CREATE TEMP TRIGGER node_changed AFTER INSERT ON state WHEN new.key GLOB 'node *' BEGIN
-    SELECT node_written(new.key, new.value);
+CREATE TEMP TRIGGER value_saved AFTER INSERT ON state BEGIN
+    SELECT value_written(new.module, new.key, new.value);
 END;
 """
 
@@ -28,7 +28,8 @@ class JobRow(msgspec.Struct, gc=False):
     eventlog: bytes
 
 
-Witness = Callable[[dict[int, JobRow], list[tuple[str, bytes]]], None]
+Saved = tuple[str, str, bytes]  # A module, a key and a value.
+Witness = Callable[[dict[int, JobRow], list[Saved]], None]
 
 
 class Disk:
@@ -37,10 +38,10 @@ class Disk:
         self.output = MemoryStore()
         self._witness = witness
         self._jobs: dict[int, JobRow] = {}
-        self._nodes: list[tuple[str, bytes]] = []
+        self._saved: list[Saved] = []
         self._failures = 0
         self.database.create_function("job_written", 5, self._job_written)
-        self.database.create_function("node_written", 2, lambda *row: self._nodes.append(row))
+        self.database.create_function("value_written", 3, lambda *row: self._saved.append(row))
         self.database.executescript(_TRIGGERS)
 
     def _job_written(self, id: int, name: str, cc: str, state: str, eventlog: bytes) -> None:
@@ -52,10 +53,10 @@ class Disk:
         self.database.execute(f"PRAGMA query_only = {self._failures > 0}")
 
     def transaction_ended(self, committed: bool) -> None:
-        if self._jobs or self._nodes:
-            jobs, nodes, self._jobs, self._nodes = self._jobs, self._nodes, {}, []
+        if self._jobs or self._saved:
+            jobs, saved, self._jobs, self._saved = self._jobs, self._saved, {}, []
             if committed:
-                self._witness(jobs, nodes)
+                self._witness(jobs, saved)
 
 
 class WatchedJournal(Journal):
@@ -64,8 +65,8 @@ class WatchedJournal(Journal):
         self._disk = disk
 
     def commit(self) -> bool:
-        if not self.pending:
-            return not self.stuck
+        if not (self.pending or self.stuck):
+            return True
         committed = super().commit()
         self._disk.transaction_ended(committed)
         return committed

@@ -69,6 +69,7 @@ class Faults:
         self._workload = workload
         self._random = world.random
         self._raging = True
+        self._falling: str | None = None  # The blow that is being struck.
         assert world.leader is not None
         self._resource = world.leader.config.resource
         world.grant_in_flight = self._grant_in_flight
@@ -111,11 +112,18 @@ class Faults:
 
     def _strike(self, name: str, broker: SimBroker) -> None:
         self._world.count(name)  # First, since a crash does not return.
-        if not BLOWS[name][0](self, broker):
-            self._world.struck[name] -= 1
+        self._falling = name
+        try:
+            if not BLOWS[name][0](self, broker):
+                self._world.struck[name] -= 1
+                self._world.note(None, "FAULT", f"{name}: nothing is hit now")
+        finally:
+            self._falling = None
 
-    def _ask(self, topic: str, rank: int = 0, **body: object) -> bool:
-        self._world.clients.send(Request(topic, body, rank=rank))
+    def _ask(
+        self, topic: str, rank: int = 0, then: Callable[[Any], object] | None = None, **body: object
+    ) -> bool:
+        self._world.clients.send(Request(topic, body, then, rank=rank, fault=self._falling))
         return True
 
     def _later(self, action: Callable[..., object], *args: object) -> bool:
@@ -235,7 +243,6 @@ class Faults:
     @blow("plugin removed", 1)
     def remove_plugin(self, broker: SimBroker) -> bool:
         name = self._random.choice(["perilog", "alloc-check", *DEFAULT_JOBTAP])
-        self._world.checker.same_stages &= name != "perilog"
         return self._ask("jobtap.remove", name=name) and self._later(self._load_plugins)
 
     def _load_plugins(self) -> None:
@@ -254,8 +261,8 @@ class Faults:
 
     @blow("prolog or epilog changed", 1)
     def change_stages(self, broker: SimBroker) -> bool:
-        self._world.checker.same_stages = False
-        return self._configure(self._world.scenario.config | {"job-manager": scenario.stages(self._random)})
+        drawn = self._world.scenario
+        return self._configure(drawn.config | {"job-manager": scenario.stages(self._random, drawn.options)})
 
     @blow("node excluded or shrunk", 1, "any")
     def shrink(self, broker: SimBroker) -> bool:
@@ -270,7 +277,14 @@ class Faults:
 
     @blow("drain", 1, "any")
     def drain(self, broker: SimBroker) -> bool:
-        return self._ask("resource.drain", targets=str(broker.place.rank), existing="keep")
+        world, rank = self._world, broker.place.rank
+        undrains = world.clients.served["resource.undrain"]
+
+        def acknowledged(result: None) -> None:
+            if world.clients.served["resource.undrain"] == undrains:
+                world.checker.drained(rank)
+
+        return self._ask("resource.drain", then=acknowledged, targets=str(rank), existing="keep")
 
     @blow("label", 2, "any")
     def label(self, broker: SimBroker) -> bool:

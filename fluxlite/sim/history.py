@@ -26,6 +26,8 @@ INVARIANTS = {
 
 NOTHING = ResourceSet(())
 
+Fault = tuple[str, str]  # An invariant, and how an entry breaks it.
+
 
 class Violation(NamedTuple):
     invariant: str
@@ -53,6 +55,7 @@ class Attempt(msgspec.Struct, eq=False):
     t_alloc: float | None = None
     t_start: float | None = None
     t_finish: float | None = None
+    t_fatal: float | None = None
     t_end: float | None = None
     grant: int = 0  # 0 for alloc-bypass.
     resources: ResourceSet = NOTHING
@@ -63,6 +66,10 @@ class Attempt(msgspec.Struct, eq=False):
     stages: dict[str, Stage] = {}  # By 'KIND:PLUGIN:NAME'.
     status: int | None = None
     fatal: str | None = None  # The type of its first fatal exception.
+
+    @property
+    def is_running(self) -> bool:
+        return self.t_start is not None and self.t_finish is None
 
     def open_stages(self, kind: str | None = None) -> list[str]:
         return [
@@ -75,7 +82,7 @@ class Attempt(msgspec.Struct, eq=False):
 class History:
     """One job. `take` folds an entry in, and returns the rule that it breaks, if any."""
 
-    __slots__ = ("attempts", "dependencies", "id", "name", "state")
+    __slots__ = ("attempts", "cancelled", "dependencies", "id", "name", "state")
 
     def __init__(self, id: int, name: str) -> None:
         self.id = id
@@ -83,6 +90,7 @@ class History:
         self.state = ""
         self.attempts: list[Attempt] = []
         self.dependencies = 0
+        self.cancelled = False
 
     def take(self, entry: Entry) -> Violation | None:
         try:
@@ -93,7 +101,7 @@ class History:
             return None
         return Violation(fault[0], f"job {jobid.f58(self.id)} has `{entry.name}` {fault[1]}", (self.id,))
 
-    def _fold(self, name: str, time: float, context: dict[str, Any]) -> tuple[str, str] | None:
+    def _fold(self, name: str, time: float, context: dict[str, Any]) -> Fault | None:
         if not self.attempts:
             self.attempts.append(Attempt(self.id, 1, time))
             self.state = "NEW"
@@ -119,15 +127,17 @@ class History:
                 return (
                     _if(again, "I7", "twice in one attempt")
                     or _if(not attempt.held, "I1", "while it holds nothing")
+                    or _if(attempt.t_finish is not None, "I2", "after `finish`")
                     or _if(attempt.stages and attempt.open_stages("prolog"), "I1", "during a prolog")
                 )
             case "finish":
                 again, attempt.t_finish = attempt.t_finish is not None, time
                 attempt.status, self.state = context["status"], "CLEANUP"
                 return _if(again, "I7", "twice in one attempt") or _if(not attempt.held, "I1", "after `free`")
+            case "release" if context["final"]:
+                return _if(attempt.is_running, "I1", "before its tasks have finished")
             case "release":
-                if not context["final"]:
-                    attempt.lost |= idset.to_mask(context["ranks"])
+                attempt.lost |= idset.to_mask(context["ranks"])
             case "free" | "partial-free":
                 ranks = attempt.held if name == "free" else idset.to_mask(context["ranks"])
                 return _free(attempt, time, ranks, "prolog" if name == "partial-free" else None)
@@ -136,21 +146,38 @@ class History:
                 if name == "retry":
                     self.attempts.append(Attempt(self.id, attempt.number + 1, time))
                 moved = self._move("CLEANUP", "INACTIVE" if name == "clean" else "PRIORITY")
-                return moved or _if(attempt.held, "I1", "before `free`")
-            case "prolog-start" | "epilog-start" | "prolog-finish" | "epilog-finish":
-                return _note_stage(attempt, name, time, context)
+                return (
+                    moved
+                    or _if(attempt.held, "I1", "before `free`")
+                    or _if(name == "retry" and self.cancelled, "I7", "after a cancel")
+                )
+            case "prolog-start":
+                return (
+                    _open_stage(attempt, name, time, context)
+                    or _if(self.state != "RUN", "I2", f"in state {self.state}")
+                    or _if(attempt.t_start is not None, "I1", "after `start`")
+                )
+            case "epilog-start":
+                return _open_stage(attempt, name, time, context) or _if(
+                    self.state != "CLEANUP", "I1", "before its tasks have finished"
+                )
+            case "prolog-finish" | "epilog-finish":
+                return _close_stage(attempt, name, time, context)
             case "dependency-add" | "dependency-remove":
                 self.dependencies += 1 if name == "dependency-add" else -1
             case "exception" if context["severity"] == 0:
-                attempt.fatal, self.state = attempt.fatal or context["type"], "CLEANUP"
+                if attempt.fatal is None:
+                    attempt.fatal, attempt.t_fatal = context["type"], time
+                self.state = "CLEANUP"
+                self.cancelled |= context["type"] == "cancel"
         return None
 
-    def _move(self, source: str, target: str, invariant: str = "I2") -> tuple[str, str] | None:
+    def _move(self, source: str, target: str, invariant: str = "I2") -> Fault | None:
         before, self.state = self.state, target
         return None if before == source else (invariant, f"in state {before}")
 
 
-def _if(broken: object, invariant: str, how: str) -> tuple[str, str] | None:
+def _if(broken: object, invariant: str, how: str) -> Fault | None:
     return (invariant, how) if broken else None
 
 
@@ -170,29 +197,34 @@ def _group(ranks: str, cores: str, gpus: str, memory: int) -> Group:
     return Group(idset.to_mask(ranks), idset.to_mask(cores), idset.to_mask(gpus), int(memory))
 
 
-def _free(attempt: Attempt, time: float, ranks: int, awaited: str | None) -> tuple[str, str] | None:
+def _free(attempt: Attempt, time: float, ranks: int, awaited: str | None) -> Fault | None:
     if not ranks or ranks & ~attempt.held:
         return "I4", "for what it does not hold"
     attempt.held &= ~ranks
     attempt.freed.append((time, ranks))
-    if attempt.t_start is not None and attempt.t_finish is None:
+    if attempt.is_running:
         return "I1", "before its tasks have finished"
     unfinished = attempt.open_stages(awaited)
     return ("I1", f"before {unfinished[0]} has finished") if unfinished else None
 
 
-def _note_stage(attempt: Attempt, name: str, time: float, context: dict[str, Any]) -> tuple[str, str] | None:
-    kind = name[:6]
-    key = f"{kind}:{context['plugin']}:{context['description']}"
+def _stage_key(name: str, context: dict[str, Any]) -> str:
+    return f"{name[:6]}:{context['plugin']}:{context['description']}"
+
+
+def _open_stage(attempt: Attempt, name: str, time: float, context: dict[str, Any]) -> Fault | None:
+    key = _stage_key(name, context)
+    again = key in attempt.stages
+    attempt.stages[key] = Stage(name[:6], time)
+    return _if(again, "I7", f"twice for {key}") or _if(not attempt.held, "I1", "while it holds nothing")
+
+
+def _close_stage(attempt: Attempt, name: str, time: float, context: dict[str, Any]) -> Fault | None:
+    key = _stage_key(name, context)
     stage = attempt.stages.get(key)
-    if name.endswith("start"):
-        attempt.stages[key] = Stage(kind, time)
-        return _if(stage is not None, "I7", f"twice for {key}") or _if(
-            not attempt.held, "I1", "while it holds nothing"
-        )
     if stage is None or stage.t_finish is not None:
         return "I7", f"for {key}, which is not open"
     stage.t_finish = time
-    if kind == "epilog" and context["status"]:
+    if stage.kind == "epilog" and context["status"]:
         attempt.failed_ranks |= idset.to_mask(context.get("ranks", ""))
     return None

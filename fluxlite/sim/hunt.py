@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fluxlite.broker.virtual import EPOCH
 from fluxlite.errors import Error
+from fluxlite.formats import duration
 from fluxlite.sim import aftermath, scenario
 from fluxlite.sim.faults import Faults
 from fluxlite.sim.history import Violation
@@ -16,8 +17,7 @@ from fluxlite.sim.workload import Workload
 from fluxlite.sim.world import World
 
 ROUND_S = 3.0  # How often the operator looks in.
-PATIENCE_S = 600.0  # With no new entry in any eventlog.
-LONGEST_CALM_S = 86400.0
+MILESTONES = "submit", "depend", "alloc", "start", "finish", "free", "clean"  # A job has only so many.
 
 
 class Verdict(NamedTuple):
@@ -26,12 +26,15 @@ class Verdict(NamedTuple):
     eventlogs: dict[int, bytes]  # Of the jobs that the violation names.
     struck: Counter[str]
     reached: Counter[str]
+    calls: Counter[str]
+    refusal: str | None
     seconds: float
 
 
 def play(seed: int, options: Options, trace: Callable[[str], object] | None = None) -> World:
     random = Random(seed)
-    with options.confined(), World(scenario.draw(random, options), random, trace) as world:
+    with options.confined() as calls, World(scenario.draw(random, options), random, trace) as world:
+        world.calls = calls
         world.note(None, "scenario", repr(world.scenario))
         workload = Workload(world)
         faults = Faults(world, workload)
@@ -43,7 +46,9 @@ def play(seed: int, options: Options, trace: Callable[[str], object] | None = No
                 world.clock.run(ROUND_S)
                 faults.undrain()
             calm_down(world, faults)
-        except Error:  # A broker that started once has failed to start again.
+        except Error as error:  # Such as a broker that started once, and fails to start again.
+            world.fail("error", str(error))
+        except Exception:
             world.fail("error", traceback.format_exc())
     return world
 
@@ -51,26 +56,35 @@ def play(seed: int, options: Options, trace: Callable[[str], object] | None = No
 def calm_down(world: World, faults: Faults) -> None:
     """Stop the faults, and demand that everything ends."""
     faults.stop()
-    entries, began = 0, world.clock.now
-    progressed = began
+    clock, patience_s = world.clock, world.scenario.options.patience_s
+    milestones, began, progressed = 0, clock.now, clock.now
     while world.violation is None:
         faults.repair()
-        world.clock.run(ROUND_S)
-        if entries < (entries := world.checker.reached.total()):
-            progressed = world.clock.now
-        problem = next(aftermath.unfinished(world), None)
-        if problem is None:
-            assert world.leader is not None
-            problem = next(aftermath.omissions(world, world.leader.config), None)
-        elif world.clock.now < min(progressed + PATIENCE_S, began + LONGEST_CALM_S):
-            continue
-        if problem is not None:
+        clock.run(ROUND_S)
+        if milestones < (milestones := sum(world.checker.reached[name] for name in MILESTONES)):
+            progressed = clock.now
+        for problem in aftermath.unstopped(world, began):
             world.fail(problem.invariant, problem.text, *problem.jobs)
-        return
+        if (left := next(aftermath.unfinished(world), None)) is None:
+            for problem in aftermath.omissions(world):
+                world.fail(problem.invariant, problem.text, *problem.jobs)
+            return
+        if clock.now >= progressed + patience_s:
+            waited = f"no job has got further in {duration.encode(patience_s)} (see --patience)"
+            world.fail(left.invariant, f"{left.text}; {waited}", *left.jobs)
 
 
 def judge(seed: int, options: Options, trace: Callable[[str], object] | None = None) -> Verdict:
     world = play(seed, options, trace)
     violation, eventlogs = world.violation, world.checker.eventlogs
     named = {job: eventlogs[job] for job in (violation.jobs if violation else ()) if job in eventlogs}
-    return Verdict(seed, violation, named, world.struck, world.checker.reached, world.clock.now - EPOCH)
+    return Verdict(
+        seed,
+        violation,
+        named,
+        world.struck,
+        world.checker.reached,
+        world.calls,
+        world.refusal,
+        world.clock.now - EPOCH,
+    )

@@ -61,6 +61,7 @@ def replay(trace: Trace, procs: int | None, options: Options) -> Report:
         ran = machine.broker.own.query(
             "SELECT t_submit, t_run, t_cleanup, ncores FROM jobs WHERE t_run AND t_cleanup"
         )
+        queues = machine.broker.own.query("SELECT DISTINCT queue FROM jobs WHERE t_run ORDER BY queue")
     if not ran:
         raise Error(f"no job of the trace ran{f': {refusals[0]}' if refusals else ''}")
     config = machine.broker.config
@@ -69,8 +70,9 @@ def replay(trace: Trace, procs: int | None, options: Options) -> Report:
     makespan = max(end for _, _, end, _ in ran) - min(submit for submit, _, _, _ in ran)
     used = math.fsum((end - start) * cores for _, start, end, cores in ran)
     scheduler = config.modules.alternatives.sched
+    policy = ",".join(dict.fromkeys(config.sched_fluxion_qmanager.of_queue(queue)[0] for (queue,) in queues))
     return Report(
-        policy=config.sched_fluxion_qmanager.queue_policy if scheduler == "sched-fluxion" else scheduler,
+        policy=policy if scheduler == "sched-fluxion" else scheduler,
         procs=procs,
         jobs=len(ran),
         skipped=trace.skipped,

@@ -4,6 +4,7 @@ Each seed leaves out about half of the faults. With all of them at once, little 
 enough to meet the rarer ones.
 """
 
+from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from random import Random
@@ -13,6 +14,7 @@ import msgspec
 
 from fluxlite.config import load
 from fluxlite.config.load import Document, Source
+from fluxlite.errors import Error
 
 GIB = 1 << 30
 SECONDS_PER_JOB = 0.5  # How long jobs keep coming, and faults with them.
@@ -28,9 +30,11 @@ CHANCES = {
     "cancel with grant in flight": 0.15,
     "update with grant in flight": 0.1,
     "shell does not start": 0.05,
+    "task hangs": 0.08,
     "task ignores signals": 0.3,
     "task cannot be killed": 0.04,
     "prolog fails": 0.08,
+    "prolog hangs": 0.03,
     "prolog overdue": 0.02,
     "epilog fails": 0.08,
     "epilog overdue": 0.04,
@@ -52,13 +56,17 @@ class Options(msgspec.Struct, frozen=True):
     jobs: int = 50
     overrides: tuple[Source, ...] = ()
     plugins: tuple[tuple[str, dict[str, str]], ...] = ()  # Each with its settings.
+    attributes: tuple[tuple[str, object], ...] = ()  # Each of these, and of the next, is for some jobs.
+    dependencies: tuple[dict[str, str], ...] = ()
+    patience_s: float = 600.0  # For a job to get any further, once the faults have stopped.
 
-    def confined(self) -> AbstractContextManager[None]:
+    def confined(self) -> AbstractContextManager[Counter[str]]:
+        """Yields how often each callback of the plugins has been called."""
         if not self.plugins:
-            return nullcontext()
+            return nullcontext(Counter())
         from fluxlite.sim.confinement import confined
 
-        return confined()
+        return confined([origin for origin, _ in self.plugins])
 
     def sources(self) -> list[Source]:
         if not self.plugins:
@@ -80,6 +88,8 @@ class Scenario(msgspec.Struct, frozen=True):
 
 
 def draw(random: Random, options: Options) -> Scenario:
+    if "fake-resources" in load.merge(options.overrides):
+        raise Error("--conf: a seed picks its own nodes, so fake-resources is for --swf alone")
     kinds = [
         Hardware(random.choice([(4,), (2, 2), (4, 4), (3, 3)]), random.choice([0, 2, 2, 4])) for _ in range(2)
     ]
@@ -91,7 +101,7 @@ def draw(random: Random, options: Options) -> Scenario:
     config = {
         "modules": {"alternatives": {"sched": SCHEDULERS[random.random() < 0.25]}},
         "tbon": {"lost-timeout": random.choice([6, 10, 16])},
-        "job-manager": stages(random),
+        "job-manager": stages(random, options),
         **(queues if random.random() < 0.25 else {}),
     }
     chances = {name: most * random.random() for name, most in CHANCES.items() if random.random() < 0.5}
@@ -122,8 +132,13 @@ def retuned(random: Random, config: Document) -> Document:
     return load.merge([Source("", config), Source("", tuning)])
 
 
-def stages(random: Random) -> Document:
-    return {stage: _stage(random, stage) for stage in ("prolog", "epilog") if random.random() < 0.5}
+def stages(random: Random, options: Options) -> Document:
+    """A site's own takes the place of ours, since the keys of the two may not go together."""
+    drawn = {stage: _stage(random, stage) for stage in ("prolog", "epilog") if random.random() < 0.5}
+    given = load.merge(options.overrides).get("job-manager")
+    return {
+        stage: table for stage, table in drawn.items() if not (isinstance(given, dict) and stage in given)
+    }
 
 
 def _stage(random: Random, stage: str) -> Document:

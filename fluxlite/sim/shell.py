@@ -1,13 +1,11 @@
 """Job shells with no processes: the real `Ledger`, and timers in place of children.
 
-A job's command is `sleep SECONDS [EXIT_CODE [LINES]]`. A unit takes about as long as its `sleep` says.
+A job's tasks act out its `Program`. A unit takes about as long as its `sleep` says.
 """
 
 import signal
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-import msgspec
+from typing import TYPE_CHECKING, NamedTuple
 
 from fluxlite.broker.host import Host
 from fluxlite.messages.exec import Extend, Forget, Key, Outcome, Signal, Stop, Tasks, Unit
@@ -24,17 +22,15 @@ if TYPE_CHECKING:
 
 PIPE_S = 0.0005  # From a broker to its shell, or back.
 UNIT_S = 0.25  # For a unit that is no `sleep`.
+HANG_S = 100.0
 
 
-class _Task(msgspec.Struct):
-    command: list[str]
+class Program(NamedTuple):
+    """What a job does, however a plugin may have wrapped its command."""
 
-
-class _Jobspec(msgspec.Struct):
-    tasks: list[_Task]
-
-
-_decode = msgspec.json.Decoder(_Jobspec).decode
+    seconds: float
+    exit_code: int = 0
+    lines: int = 0
 
 
 class Spawner:
@@ -186,7 +182,7 @@ class Run:
         self._nnodes = len(begin.share.sizes) if begin.share else 1
         self._lines = 0
         self._expiration = self._stuck_until = 0.0
-        self._stopping = self._timed_out = self._over = False
+        self.stopping = self._timed_out = self._over = False
         if isinstance(begin.work, Unit):
             self._spawn_unit(begin.work)
             return
@@ -221,17 +217,27 @@ class Run:
         seconds = (float(argv[1]) if is_sleep else UNIT_S) * world.random.uniform(0.5, 1.5)
         if world.strikes(f"{kind} overdue"):
             seconds += world.random.uniform(2, 10)
+        elif kind == "prolog" and world.strikes("prolog hangs"):
+            seconds = self._hang()
         self._spawn(seconds, world.strikes(f"{kind} fails") << 8)
         if 0 < unit.timeout_s < seconds:
             self._limit(world.clock.now + unit.timeout_s)
 
     def _spawn_tasks(self, work: Tasks) -> None:
-        _, seconds, code, lines, *_ = *_decode(work.jobspec).tasks[0].command, "0", "0"
+        world = self._world
+        seconds, exit_code, self._lines = world.programs[work.cc or ""]
         self.ledger.start()
-        self._spawn(float(seconds) * (1 + self.rank / 16), int(code) << 8)
-        self._lines = int(lines)
+        self._spawn(
+            self._hang() if world.strikes("task hangs") else seconds * (1 + self.rank / 16), exit_code << 8
+        )
         for line in range(1, self._lines):
-            self._world.clock.after(float(seconds) * self._world.random.random(), self._write, line)
+            world.clock.after(seconds * world.random.random(), self._write, line)
+
+    def _hang(self) -> float:
+        """Its user soon tires of waiting, and cancels the job just once."""
+        world = self._world
+        world.clock.after(world.random.uniform(0.5, 4), world.user_gives_up, self.key.job)
+        return HANG_S
 
     def _spawn(self, seconds: float, status: int) -> None:
         self.living = True
@@ -251,7 +257,7 @@ class Run:
         self._expiration = expiration
 
     def _time_is_up(self, expiration: float) -> None:
-        if expiration != self._expiration or self._over or self._stopping or not self._shell.alive:
+        if expiration != self._expiration or self._over or self.stopping or not self._shell.alive:
             return
         self._timed_out = True
         if isinstance(self._begin.work, Tasks):
@@ -260,9 +266,9 @@ class Run:
         self._shell.report()
 
     def _stop(self, number: int) -> None:
-        if self._stopping:
+        if self.stopping:
             return
-        world, work, self._stopping = self._world, self._begin.work, True
+        world, work, self.stopping = self._world, self._begin.work, True
         if not self.living:
             self._over = True
             self.ledger.finish(Outcome(0, began=False, timed_out=self._timed_out))
@@ -288,9 +294,9 @@ class Run:
             self._write(self._lines)
         self.status = status
         self.destroy()
-        if self._nnodes > 1 and not self._stopping:
+        if self._nnodes > 1 and not self.stopping:
             self.ledger.tell_peers(TaskExited(self.rank, self.key, self.rank))
-        stopped = self._stopping and not self._timed_out and isinstance(self._begin.work, Unit)
+        stopped = self.stopping and not self._timed_out and isinstance(self._begin.work, Unit)
         self.ledger.finish(Outcome(status, timed_out=self._timed_out, stopped=stopped))
         self._shell.report()
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from fluxlite.connection import Connection
 from fluxlite.errors import FormatError
 from fluxlite.formats import eventlog, jobid
+from fluxlite.plugins.job_list.records import unknown
 from fluxlite.sim.audit import Audit
 from fluxlite.sim.history import Violation
 
@@ -24,8 +25,12 @@ def audit_instance(connection: Connection) -> Audit:
                 holders[id] = len(text.encode())
     for id, seen in holders.items():
         connection.send("job-list.eventlog", {"id": id, "offset": seen})
-        later = eventlog.decode(connection.receive().check().payload)
-        audit.add(id, "", [entry for entry in later if entry.timestamp <= horizon])
+        reply = connection.receive()
+        if reply.error == str(unknown(id)):  # It has been purged, and nobody knows when it let go.
+            del audit.jobs[id]
+        else:
+            later = eventlog.decode(reply.check().payload)
+            audit.add(id, "", [entry for entry in later if entry.timestamp <= horizon])
     audit.settle()
     return audit
 

@@ -7,14 +7,17 @@ from typing import Any
 import msgspec
 
 from fluxlite.broker.virtual import OWNER
+from fluxlite.formats import document
 from fluxlite.formats.jobid import f58
 from fluxlite.formats.resource_set import Group, ResourceSet
 from fluxlite.sim.clients import Request
 from fluxlite.sim.scenario import GIB
+from fluxlite.sim.shell import Program
 from fluxlite.sim.world import World
 
 USERS = (OWNER, OWNER, OWNER + 1, OWNER + 2)
 NAMES = ("align", "climate", "fold", "lattice", "mesh", "render", "train", "wave")
+SHARE = 0.4  # Of the submissions that get each --setattr and --dependency.
 BYPASS_CORE = 64  # No node has this core or those above it, so a job that is put there meets no other.
 
 
@@ -46,6 +49,7 @@ class Workload:
         self.users: dict[int, int] = {}  # Of each job that its client has heard of.
         self.settled: list[int] = []  # Those whose submission no client will repeat.
         self.may_bypass = False
+        world.user_gives_up = partial(self.cancel, insist=True)
 
     def plan(self, jobs: int, seconds: float) -> None:
         """Jobs come alone, and in sweeps."""
@@ -57,10 +61,12 @@ class Workload:
     def submit(
         self, text: bytes, copies: int = 1, *, userid: int = OWNER, rank: int = 0, urgency: int = 16
     ) -> list[int]:
-        """The list fills when the reply comes. The checker knows each job by the serial number in its cc."""
+        """The command is `sleep SECONDS [EXIT_CODE [LINES]]`. The list fills when the reply comes."""
         world, ids = self._world, list[int]()
         serials = [str(self._serial + copy) for copy in range(copies)]
         self._serial += copies
+        _, seconds, *counts = msgspec.json.decode(text)["tasks"][0]["command"]
+        world.programs |= dict.fromkeys(serials, Program(float(seconds), *map(int, counts)))
         if b"run_duration" in text:
             world.checker.simulated.update(serials)
         body = {
@@ -72,6 +78,7 @@ class Workload:
 
         def answered(result: dict[str, Any]) -> None:
             world.checker.accepted(serials, result["ids"])
+            world.refusal = result["refusal"] or world.refusal
             ids[:] = result["ids"] or ids
             self.users |= dict.fromkeys(ids, userid)
             senders.pop()
@@ -106,12 +113,19 @@ class Workload:
         command = ["sleep", seconds, int(chance() < 0.12), random.choice([0, 0, 0, 1, 3])]
         shape = {} if "alloc-bypass" in system else self._shape()
         self.submit(
-            jobspec(command, **shape, **system),
+            self._with_site_options(jobspec(command, **shape, **system)),
             copies,
             userid=userid,
             rank=self.any_rank(),
             urgency=16 if chance() < 0.85 else random.choice([0, 8, 31 if userid == OWNER else 12]),
         )
+
+    def _with_site_options(self, text: bytes) -> bytes:
+        options, chance = self._world.scenario.options, self._random.random
+        changes = {f"attributes.{path}": value for path, value in options.attributes if chance() < SHARE}
+        if dependencies := [each for each in options.dependencies if chance() < SHARE]:
+            changes["attributes.system.dependencies"] = dependencies
+        return document.dump(document.updated(msgspec.json.decode(text), changes)) if changes else text
 
     def _shape(self) -> dict[str, Any]:
         random, nodes = self._random, self._world.scenario.nodes
@@ -147,9 +161,9 @@ class Workload:
     def _ask(self, topic: str, **body: object) -> None:
         self._world.clients.send(Request(topic, body))
 
-    def cancel(self, job: int) -> None:
+    def cancel(self, job: int, insist: bool = False) -> None:
         then = partial(self._cancel_answered, job)
-        self._world.clients.send(Request("job-manager.raise", {"ids": [job]}, then))
+        self._world.clients.send(Request("job-manager.raise", {"ids": [job]}, then, insist=insist))
 
     def _cancel_answered(self, job: int, result: dict[str, Any]) -> None:
         if result["count"]:
@@ -167,7 +181,11 @@ class Workload:
             case 0:
                 self._ask("job-manager.urgency", id=job, urgency=random.choice([0, 5, 20, 31]))
             case 1:
-                self._ask("job-manager.memo", id=job, values={"step": random.randrange(9)})
+                values, world = {"step": random.randrange(9)}, self._world
+                body = {"id": job, "values": values}
+                world.clients.send(
+                    Request("job-manager.memo", body, lambda _: world.checker.noted(job, values))
+                )
             case 2 if "queues" in self._world.scenario.config:
                 self._ask("job-manager.update", id=job, changes={"attributes.system.queue": "debug"})
             case _:
@@ -181,6 +199,8 @@ class Workload:
         self._ask("job-manager.why", id=job)
         self._ask("job-list.list", columns=["state"])
         self._ask("resource.status")
+        for origin, _ in self._world.scenario.options.plugins:
+            self._ask("jobtap.query", name=origin)
         self._world.clients.send(Request("job-list.wait", {"ids": [job]}, rank=self.any_rank()))
         self._ask("job-output.read", id=job, wait=True)
 

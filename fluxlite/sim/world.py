@@ -26,6 +26,7 @@ from fluxlite.sim.history import Violation
 from fluxlite.sim.machine import Machine
 from fluxlite.sim.network import Network
 from fluxlite.sim.scenario import Scenario
+from fluxlite.sim.shell import Program
 from fluxlite.sim.tasks import Tasks
 from fluxlite.sim.trace import Trace
 
@@ -39,7 +40,11 @@ class World:
         self.chances = dict(scenario.chances)
         self.struck: Counter[str] = Counter()
         self.violation: Violation | None = None  # The first. The clock stops there.
+        self.refusal: str | None = None  # The latest, of a job.
+        self.calls: Counter[str] = Counter()  # Of each callback of a site's plugins.
         self.grant_in_flight: Callable[[int], object] = lambda job: None
+        self.user_gives_up: Callable[[int], object] = lambda job: None
+        self.programs: dict[str, Program] = {}  # By the job's serial number, which is its cc.
         self.shells_made = 0
         self.clock = Clock()
         self.trace = None if trace is None else Trace(self.clock, trace)

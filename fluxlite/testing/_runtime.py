@@ -9,8 +9,10 @@ import trio
 import trio.testing
 
 from fluxlite.broker.virtual import VirtualRuntime
+from fluxlite.errors import Error
 
 THREAD_PATIENCE_S = 30.0
+MOST_STEPS_AT_ONCE = 20_000
 
 
 class TaskRuntime(VirtualRuntime):
@@ -53,8 +55,12 @@ class TaskRuntime(VirtualRuntime):
             return
         quiet = trio.Event()
         self._nursery.start_soon(self._await_quiet, quiet)
+        threads, steps = trio.to_thread.current_default_thread_limiter(), 0
         while not quiet.is_set():
             self._steps.get()()
+            steps += not threads.borrowed_tokens
+            if steps > MOST_STEPS_AT_ONCE:
+                raise Error(f"a plugin's task has taken {MOST_STEPS_AT_ONCE} steps, and never lets time pass")
 
     async def _await_quiet(self, quiet: trio.Event) -> None:
         deadline = time.monotonic() + THREAD_PATIENCE_S

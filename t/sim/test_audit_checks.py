@@ -1,12 +1,12 @@
 """The history checkers, on eventlogs that no honest job manager would write."""
 
-import json
-
 import pytest
 
+from fluxlite.connection import Reply
 from fluxlite.formats import eventlog
 from fluxlite.formats.eventlog import Entry
 from fluxlite.formats.resource_set import Group, ResourceSet
+from fluxlite.plugins.job_list.records import unknown
 from fluxlite.sim.audit import Audit
 from fluxlite.sim.stored import audit_instance
 
@@ -14,6 +14,8 @@ UNIT = {"plugin": "p", "description": "u", "status": 0}
 CONTEXTS = {
     "finish": {"status": 0},
     "exception": {"type": "alloc-check", "severity": 0},
+    "cancel": {"type": "cancel", "severity": 0},
+    "release": {"ranks": "all", "final": True},
     "partial-free": {"ranks": "0"},
     **dict.fromkeys(["prolog-start", "prolog-finish", "epilog-start", "epilog-finish"], UNIT),
 }
@@ -28,7 +30,7 @@ def life(text, ranks=1, cores=1, gpus=0, grant=1):
     for word in f"submit validate depend priority {text}".split():
         name, _, when = word.partition("@")
         time = float(when or time)
-        entries.append(Entry(time, name, contexts.get(name, {})))
+        entries.append(Entry(time, "exception" if name == "cancel" else name, contexts.get(name, {})))
     return entries
 
 
@@ -92,11 +94,17 @@ def test_a_job_that_alloc_check_stopped_is_told_apart():
         ("alloc start free", "I1"),
         ("alloc prolog-start start", "I1"),
         ("alloc start finish clean", "I1"),
+        ("alloc start epilog-start", "I1"),
+        ("alloc start prolog-start", "I1"),
+        ("alloc start release", "I1"),
+        ("alloc finish start", "I2"),
+        ("alloc exception prolog-start", "I2"),
         ("exception clean priority", "I2"),
         ("exception alloc", "I4"),
         ("alloc start finish free free", "I4"),
         ("alloc start start", "I7"),
         ("alloc prolog-finish", "I7"),
+        ("alloc start finish cancel free retry", "I7"),
     ],
 )
 def test_an_impossible_life_is_refused(text, invariant):
@@ -107,21 +115,28 @@ def test_an_entry_that_cannot_be_read_is_a_violation_and_no_traceback():
     assert "cannot be read" in violations([*life(""), Entry(1, "alloc", {"R": 3})])[0].text
 
 
-def test_a_job_that_is_freed_between_two_pages_is_not_taken_for_an_overlap():
-    first, second = eventlog.encode(held(1, 2)), eventlog.encode(life("alloc@3 start"))
-    early = eventlog.encode(held(1, 2)[:6])
+class TwoPages:
+    """Job 1 still runs when its page is read. Job 2, on the next, has its core."""
 
-    class Instance:
-        def call(self, topic, body):
-            id, text, cursor = (2, second, None) if body["after"] else (1, early, 1)
-            return json.loads(json.dumps({"jobs": [[id, 0, "job", text.decode()]], "cursor": cursor}))
+    def __init__(self, purged):
+        self.purged = purged
+        self.eventlogs = {1: eventlog.encode(held(1, 2)), 2: eventlog.encode(life("alloc@3 start"))}
 
-        def send(self, topic, body):
-            self.payload = [first, second][body["id"] - 1][body["offset"] :]
+    def call(self, topic, body):
+        early = eventlog.encode(held(1, 2)[:6])
+        id, text, cursor = (2, self.eventlogs[2], None) if body["after"] else (1, early, 1)
+        return {"jobs": [[id, 0, "job", text.decode()]], "cursor": cursor}
 
-        def receive(self):
-            return self
+    def send(self, topic, body):
+        id = body["id"]
+        header = {"id": 0, "error": str(unknown(id))} if id in self.purged else {"id": 0}
+        self.reply = Reply(header, self.eventlogs[id][body["offset"] :])
 
-        check = receive
+    def receive(self):
+        return self.reply
 
-    assert audit_instance(Instance()).violations == []
+
+@pytest.mark.parametrize(("purged", "left"), [([], [1, 2]), ([1], [2])])
+def test_a_job_that_ends_between_two_pages_is_not_taken_for_an_overlap(purged, left):
+    audit = audit_instance(TwoPages(purged))
+    assert (list(audit.jobs), audit.violations) == (left, [])

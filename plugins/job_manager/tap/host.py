@@ -39,7 +39,7 @@ class Tap:
         self.host = manager.host
         self.plugins: dict[str, LoadedPlugin] = {}  # In the order that they are called.
         self.listened: dict[str, list[Callback]] = {}  # By the word that announces the topic.
-        self.watchdog = Watchdog(enabled=self.host.real)
+        self.watchdog = Watchdog(enabled=self.host.watched)
         self.brake = Brake(manager)
         self.consulted: Job | None = None  # The job that plugins may now refuse, and on which topic.
         self.consulted_on = ""

@@ -1,0 +1,54 @@
+"""Many seeds, shared among processes."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+from fluxlite.errors import Error
+from fluxlite.sim.hunt import Verdict, judge
+from fluxlite.sim.scenario import Options
+
+SEEDS_AHEAD = 8  # For each process, so that a slow seed leaves none of the others idle.
+GC_THRESHOLDS = 100_000, 3  # Little of a world is garbage before all of it is.
+
+
+def judge_all(seeds: range, options: Options, processes: int) -> Iterator[Verdict]:
+    """In order."""
+    gc.freeze()
+    gc.set_threshold(*GC_THRESHOLDS)
+    if processes == 1:
+        yield from (judge(seed, options) for seed in seeds)
+        return
+    pool = ProcessPoolExecutor(
+        min(processes, len(seeds)), multiprocessing.get_context("fork"), _follow_parent
+    )
+    pending: deque[Future[Verdict]] = deque()
+    try:
+        for seed in seeds:
+            pending.append(pool.submit(judge, seed, options))
+            if len(pending) > processes * SEEDS_AHEAD:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+    except BrokenProcessPool:
+        raise Error("a process died while it ran a seed: try the same seeds without --processes") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _follow_parent() -> None:
+    """A worker ends with its parent, however that ends, and prints nothing."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def watch() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
