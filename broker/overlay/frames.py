@@ -70,15 +70,17 @@ class Unpacker:
     """It knows every class of message that has been imported by the time it first meets the name."""
 
     def __init__(self) -> None:
+        self._kinds: dict[str, type[Remote]] = {}
         self._decoders: dict[str, msgspec.msgpack.Decoder[Any] | None] = {}
 
     def unpack(self, item: Item) -> Remote | None:
         """None if nobody here has imported its class, and so nobody handles it."""
         name, encoded = item
         if name not in self._decoders:
-            # A module that was reloaded has defined its classes again. The last is the one in use.
-            kinds = [kind for kind in _descendants(Remote) if _name(kind) == name]
-            self._decoders[name] = msgspec.msgpack.Decoder(kinds[-1]) if kinds else None
+            if name not in self._kinds:
+                # A module that was reloaded has defined its classes again. The last is the one in use.
+                self._kinds = {_name(kind): kind for kind in _descendants(Remote)}
+            self._decoders[name] = msgspec.msgpack.Decoder(self._kinds[name]) if name in self._kinds else None
         decoder = self._decoders[name]
         return None if decoder is None else decoder.decode(encoded)
 
