@@ -63,6 +63,88 @@ test_expect_success 'a gate that raises is found, and --keep-going counts the se
     grep "2 of 2 seeds failed" report
 '
 
+test_expect_success 'a slow gate passes if it is given the patience' '
+    echo "import trio; await trio.sleep(900)" | plugin job.epilog async
+    test_must_fail fluxlite sim --seed 1 --jobs 3 --jobtap ./site.py >report
+    grep "stranded in CLEANUP.*--patience" report
+    fluxlite sim --seed 1 --jobs 3 --jobtap ./site.py --patience 20m
+'
+
+test_expect_success 'memos do not pass for the progress of a job that is stranded' '
+    echo "job.hold(\"epilog\", \"x\"); (beat := lambda: (job.memo(t=self.instance.now()), self.instance.call_later(60, beat)))()" |
+        plugin job.epilog
+    test_must_fail fluxlite sim --seed 1 --jobs 3 --jobtap ./site.py >report
+    grep "stranded in CLEANUP" report
+'
+
+test_expect_success 'a plugin that never returns, or never waits, fails its seed' '
+    echo "while True: pass" | plugin job.state.inactive
+    test_must_fail fluxlite sim --seed 1 --jobs 1 --jobtap ./site.py >report
+    grep "it blocked the broker" report
+    printf "import trio\n        while True: await trio.sleep(0)" | plugin job.prolog async
+    test_must_fail fluxlite sim --seed 1 --jobs 3 --jobtap ./site.py >report
+    grep "never lets time pass" report
+'
+
+test_expect_success 'a plugin may wrap the command, look up its user, print, and poll' '
+    cat >site.py <<END
+import pwd
+from fluxlite.jobtap import Plugin, on
+class Site(Plugin):
+    def __init__(self):
+        self.poll()
+    def poll(self):
+        self.instance.call_later(0, self.poll)
+    @on("job.create")
+    def wrap(self, job):
+        print("for", pwd.getpwuid(job.userid).pw_name)
+        job.update_jobspec({"tasks.0.command": ["nice", *job.jobspec["tasks"][0]["command"]]})
+END
+    fluxlite sim --seed 1 --jobs 5 --jobtap ./site.py --json 2>printed | python3 -m json.tool
+    grep "^for user100" printed
+'
+
+test_expect_success 'a callback that no job reaches is shown as untested, and options reach it' '
+    cat >site.py <<END
+from fluxlite.jobtap import Plugin, on
+class Site(Plugin):
+    @on("job.dependency.file")
+    async def appear(self, job, value):
+        assert "project" not in job.jobspec["attributes"]["system"], value
+END
+    fluxlite sim --seeds 1-2 --jobs 20 --jobtap ./site.py | grep -E " 0  site.py appear"
+    fluxlite sim --seeds 1-2 --jobs 20 --jobtap ./site.py --dependency file:data | grep -E "[1-9][0-9]*  site.py appear"
+    fluxlite sim --seed 1 --jobs 20 --dependency file:data | grep "unknown dependency scheme file"
+    test_must_fail fluxlite sim --seeds 1-9 --jobtap ./site.py --dependency file:data --setattr project=x >report
+    grep "AssertionError: data" report
+    test_must_fail $(sed -n "s/^To replay it: //p" report) >again
+    grep -F "$(head -n 1 report)" again
+'
+
+test_expect_success 'a run in which every job is refused does not pass' '
+    echo "from fluxlite.jobtap import Reject; raise Reject(\"no account\")" | plugin job.validate
+    refused "every job was refused.*no account" fluxlite sim --seeds 1-2 --jobs 5 --jobtap ./site.py
+'
+
+test_expect_success 'an interrupt ends the run and its workers, and is not blamed on a plugin' '
+    echo "print(\"called\"); import time; time.sleep(4)" | plugin job.new
+    python3 - <<END
+import os, signal, subprocess
+words = "fluxlite sim --seeds 1-1000 -j 2 --jobtap ./site.py".split()
+restore = lambda: signal.signal(signal.SIGINT, signal.default_int_handler)
+run = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, process_group=0, preexec_fn=restore)
+run.stderr.readline()
+os.killpg(run.pid, signal.SIGINT)
+out, err = run.communicate()  # It returns when the workers have closed their pipes too.
+assert run.returncode in (130, -signal.SIGINT) and out == b"" and b"Traceback" not in err, (run, out, err)
+END
+'
+
+test_expect_success "the site's own epilog takes the place of each seed's" '
+    fluxlite sim --seeds 1-8 --jobs 5 --conf "job-manager.epilog.command=[\"true\"]" | grep epilog-finish
+    fluxlite sim --seeds 1-8 --jobs 5 --conf "job-manager.epilog.units=$SHARNESS_TEST_SRCDIR/../etc/epilog.d"
+'
+
 test_expect_success 'no command of a plugin is really run' '
     echo "import trio; await trio.run_process([\"touch\", \"ran\"])" | plugin job.epilog async
     fluxlite sim --seed 1 --jobs 5 --jobtap ./site.py | grep epilog-finish
@@ -79,6 +161,10 @@ test_expect_success 'bad options, plugins and settings are refused in a line' '
     refused "No such file" fluxlite sim --seeds 1-9 -j 2 --jobtap ./absent.py
     refused "no setting least" fluxlite sim --seed 1 --jobtap "$BUSY" least=1
     refused "no such key" fluxlite sim --seed 1 --conf exec.kill=1
+    refused "picks its own nodes" fluxlite sim --seed 1 --conf fake-resources.nnodes=8
+    refused "from 3m to 7d" fluxlite sim --seed 1 --patience 1s
+    refused "invalid dependency" fluxlite sim --seed 1 --dependency file
+    refused "is not an object" fluxlite sim --seed 1 --setattr duration.x=1
 '
 
 test_expect_success 'backfilling shortens the wait in a trace' '
@@ -90,6 +176,12 @@ test_expect_success 'backfilling shortens the wait in a trace' '
     prints 0.889 figure utilisation --swf t.swf
     prints 0.0 figure mean_wait --swf t.swf --procs 16
     fluxlite sim --swf t.swf | grep -E "^mean_wait +18.0 s"
+'
+
+test_expect_success 'the report of a trace names the policy of the queue that it ran in' '
+    three_jobs >t.swf
+    fluxlite sim --swf t.swf --conf "queues.a={}" --conf policy.jobspec.defaults.system.queue=a \
+        --conf sched-fluxion-qmanager.queue-policy-per-queue=a:fcfs | grep -E "^policy +fcfs"
 '
 
 test_expect_success 'a trace may have gzip, CRLF, blank lines, any order and unknown values' '

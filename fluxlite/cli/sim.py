@@ -7,12 +7,11 @@ import os
 import re
 import shlex
 import sys
-from collections import Counter
 from functools import partial
 
 from fluxlite.errors import Error
 from fluxlite.formats import duration
-from fluxlite.formats.text import printable, quoted
+from fluxlite.formats.text import quoted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,10 +41,15 @@ def configure(parser: Parser) -> None:
         "-j",
         "--processes",
         metavar="N",
-        type=partial(_count, MOST_PROCESSES),
+        type=partial(_count, "--processes", MOST_PROCESSES),
         help="share the seeds among N processes",
     )
-    option("--procs", metavar="N", type=partial(_count, 1 << 24), help="with --swf, the size of the machine")
+    option(
+        "--procs",
+        metavar="N",
+        type=partial(_count, "--procs", 1 << 24),
+        help="with --swf, the size of the machine",
+    )
     option("--json", action="store_true", help="print the report as JSON")
     add_world_options(parser)
 
@@ -53,7 +57,10 @@ def configure(parser: Parser) -> None:
 def add_world_options(parser: Parser) -> None:
     option = parser.add_argument
     option(
-        "--jobs", metavar="N", type=partial(_count, MOST_JOBS), help="submit N jobs in each seed (default 50)"
+        "--jobs",
+        metavar="N",
+        type=partial(_count, "--jobs", MOST_JOBS),
+        help="submit N jobs in each seed (default 50)",
     )
     option(
         "--jobtap",
@@ -96,9 +103,9 @@ def _seeds(text: str) -> range:
     return seeds
 
 
-def _count(most: int, text: str) -> int:
+def _count(option: str, most: int, text: str) -> int:
     if not (re.fullmatch(r"[0-9]{1,9}", text.strip()) and 1 <= int(text) <= most):
-        raise Error(f"expected a number from 1 to {most}, not {quoted(text)}")
+        raise Error(f"{option} must be a number from 1 to {most}, not {quoted(text)}")
     return int(text)
 
 
@@ -106,7 +113,7 @@ def _patience(text: str) -> float:
     seconds = duration.parse(text)
     if not LEAST_PATIENCE_S <= seconds <= MOST_PATIENCE_S:
         least, most = duration.encode(LEAST_PATIENCE_S), duration.encode(MOST_PATIENCE_S)
-        raise Error(f"expected a duration from {least} to {most}, not {quoted(text)}")
+        raise Error(f"--patience must be from {least} to {most}, not {quoted(text)}")
     return seconds
 
 
@@ -130,7 +137,7 @@ def world_options(args: Namespace) -> Options:
         overrides=tuple(source for setting in args.conf for source in load.read_setting(setting)),
         plugins=tuple(plugins),
         attributes=tuple(
-            (option_values.attribute_path(key), value)
+            (f"attributes.{option_values.attribute_path(key)}", value)
             for key, value in map(option_values.setting, args.setattr)
         ),
         dependencies=tuple(each for uri in args.dependency for each in option_values.dependencies(uri)),
@@ -166,46 +173,19 @@ def _replay(args: Namespace) -> int:
 
 
 def _hunt(args: Namespace) -> int:
-    from fluxlite.sim.faults import FAULTS
+    from fluxlite.sim.report import Report
 
-    struck, reached, calls = Counter(dict.fromkeys(FAULTS, 0)), Counter[str](), Counter[str]()
-    failures, count, seconds, refusal = [], 0, 0.0, None
+    report = Report()
     for verdict in _verdicts(args):
-        count += 1
-        seconds += verdict.seconds
-        struck.update(verdict.struck)
-        reached.update(verdict.reached)
-        calls.update(verdict.calls)
-        refusal = verdict.refusal or refusal
-        if verdict.violation is not None:
-            command = _replay_command(args, verdict.seed)
-            failures.append({"seed": verdict.seed, **verdict.violation._asdict(), "replay": command})
-            if not args.json:
-                _print_failure(verdict, command)
-            if not args.keep_going:
-                break
-    if not (failures or reached["submit"]):
-        raise Error(f"nothing was tested, since every job was refused: {refusal}")
-    if args.json:
-        report = {
-            "seeds": count,
-            "failures": failures,
-            "faults": struck,
-            "entries": reached,
-            "callbacks": calls,
-        }
-        print(json.dumps(report))
-    elif failures:
-        print(f"{len(failures)} of {count} seeds failed" if count > 1 else "The seed failed")
-    else:
-        _print_columns("Faults that struck", struck)
-        _print_columns("Eventlog entries", dict(sorted(reached.items())))
-        if calls:
-            _print_columns("Calls of the plugins (those with none were not tested)", calls)
-        print(
-            f"Passed {count} seed{'s' * (count > 1)}: {reached['submit']} jobs, {seconds:.0f} virtual seconds"
-        )
-    return 1 if failures else 0
+        failure = report.add(verdict, partial(_replay_command, args))
+        if failure and not args.json:
+            print(failure, flush=True)
+        if failure and not args.keep_going:
+            break
+    if not (report.failures or report.entries["submit"]):
+        raise Error(f"nothing was tested, since every job was refused: {report.refusals.most_common()[0][0]}")
+    print(json.dumps(report.to_json()) if args.json else report.summary())
+    return 1 if report.failures else 0
 
 
 def _verdicts(args: Namespace) -> Iterator[Verdict]:
@@ -225,21 +205,3 @@ def _replay_command(args: Namespace, failed: int) -> str:
     for name in "conf", "setattr", "dependency":
         words += [f"--{name}={value}" for value in getattr(args, name)]
     return shlex.join(words + [word for plugin in args.jobtap for word in ("--jobtap", *plugin)])
-
-
-def _print_failure(verdict: Verdict, command: str) -> None:
-    from fluxlite.broker.virtual import EPOCH
-    from fluxlite.formats import eventlog, jobid
-    from fluxlite.sim.trace import entry_text
-
-    lines = f"Seed {verdict.seed} breaks {verdict.violation}".splitlines()
-    for job, text in verdict.eventlogs.items():
-        lines += ["", f"The eventlog of {jobid.f58(job)}:"]
-        lines += [f"{entry.timestamp - EPOCH:9.4f} {entry_text(entry)}" for entry in eventlog.decode(text)]
-    print(*map(printable, [*lines, "", f"To replay it: {command}", ""]), sep="\n", flush=True)
-
-
-def _print_columns(title: str, counts: dict[str, int]) -> None:
-    cells = [f"{count:>9}  {printable(name):<28}" for name, count in counts.items()]
-    rows = (len(cells) + 1) // 2
-    print(f"{title}:", *("".join(cells[row::rows]).rstrip() for row in range(rows)), "", sep="\n")

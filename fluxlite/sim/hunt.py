@@ -27,7 +27,7 @@ class Verdict(NamedTuple):
     struck: Counter[str]
     reached: Counter[str]
     calls: Counter[str]
-    refusal: str | None
+    refusals: Counter[str]
     seconds: float
 
 
@@ -85,6 +85,6 @@ def judge(seed: int, options: Options, trace: Callable[[str], object] | None = N
         world.struck,
         world.checker.reached,
         world.calls,
-        world.refusal,
+        world.refusals,
         world.clock.now - EPOCH,
     )

@@ -52,7 +52,10 @@ class Workload:
         world.user_gives_up = partial(self.cancel, insist=True)
 
     def plan(self, jobs: int, seconds: float) -> None:
-        """Jobs come alone, and in sweeps."""
+        """Jobs come alone, and in sweeps. Raises `Error` if they cannot take the site's attributes."""
+        document.updated(
+            msgspec.json.decode(jobspec(["true"])), dict(self._world.scenario.options.attributes)
+        )
         while jobs:
             copies = min(jobs, self._random.choice([1, 1, 1, 1, 2, 3, 6]))
             jobs -= copies
@@ -78,7 +81,8 @@ class Workload:
 
         def answered(result: dict[str, Any]) -> None:
             world.checker.accepted(serials, result["ids"])
-            world.refusal = result["refusal"] or world.refusal
+            if result["refusal"] and len(senders) == 1:
+                world.refusals[result["refusal"]] += 1
             ids[:] = result["ids"] or ids
             self.users |= dict.fromkeys(ids, userid)
             senders.pop()
@@ -122,7 +126,7 @@ class Workload:
 
     def _with_site_options(self, text: bytes) -> bytes:
         options, chance = self._world.scenario.options, self._random.random
-        changes = {f"attributes.{path}": value for path, value in options.attributes if chance() < SHARE}
+        changes = {path: value for path, value in options.attributes if chance() < SHARE}
         if dependencies := [each for each in options.dependencies if chance() < SHARE]:
             changes["attributes.system.dependencies"] = dependencies
         return document.dump(document.updated(msgspec.json.decode(text), changes)) if changes else text

@@ -40,7 +40,7 @@ class World:
         self.chances = dict(scenario.chances)
         self.struck: Counter[str] = Counter()
         self.violation: Violation | None = None  # The first. The clock stops there.
-        self.refusal: str | None = None  # The latest, of a job.
+        self.refusals: Counter[str] = Counter()  # Of submissions, by their causes.
         self.calls: Counter[str] = Counter()  # Of each callback of a site's plugins.
         self.grant_in_flight: Callable[[int], object] = lambda job: None
         self.user_gives_up: Callable[[int], object] = lambda job: None

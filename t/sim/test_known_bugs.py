@@ -1,4 +1,7 @@
-"""Five public bugs of other schedulers, each as a script. test_planted.py shows that these can fail."""
+"""A bug for each invariant, as a script. The first five were public bugs of other schedulers.
+
+test_planted.py shows that each of these can fail.
+"""
 
 from sim_rig import Rig, stage
 
@@ -68,3 +71,22 @@ def test_I5_a_node_that_lost_held_gpus_stays_out_through_a_scheduler_restart_and
         assert rig.ranks_in("out-of-sync") == "0"
         assert rig.wait(waiter, "alloc") >= rig.wait(holder, "free")
         rig.machines[0].gpus |= {"GPU-0-2": True, "GPU-0-5": True}
+
+
+def test_I6_no_id_is_given_out_while_its_job_cannot_be_committed():
+    with Rig() as rig:
+        rig.disk.fail(True)
+        ids = rig.workload.submit(jobspec(["sleep", 1]))
+        rig.run(2)
+        assert ids == []
+        rig.disk.fail(False)
+        rig.until(lambda: ids)
+
+
+def test_I7_a_stop_that_was_lost_with_a_connection_is_sent_again():
+    with Rig(nodes=2) as rig:
+        job = rig.submit(1000, nodes=2)
+        rig.wait(job, "start")
+        rig.network.partition([(0, 1)], 1)
+        rig.workload.cancel(job)
+    assert rig.events(job)[-4:] == ["finish", "release", "free", "clean"]

@@ -13,7 +13,7 @@ import fluxlite
 
 HERE = Path(__file__).parent
 PATCHES = sorted((HERE.parent / "planted").glob("*.patch"))
-MOST_SEEDS = 400
+MOST_SEEDS = 600
 
 pytestmark = pytest.mark.skipif(shutil.which("patch") is None, reason="it needs patch(1)")
 
@@ -34,8 +34,8 @@ def planted(request, tmp_path_factory):
     return request.param.name[:2], python
 
 
-def test_there_is_a_bug_for_each_of_the_first_five_invariants():
-    assert [patch.name[:2] for patch in PATCHES] == ["I1", "I2", "I3", "I4", "I5"]
+def test_there_is_a_bug_for_each_invariant():
+    assert [patch.name[:2] for patch in PATCHES] == [f"I{number}" for number in range(1, 8)]
 
 
 @pytest.mark.timeout(900)
@@ -51,7 +51,7 @@ def test_random_seeds_find_the_bug(planted):
 def test_its_scripted_test_fails_too(planted):
     invariant, python = planted
     result = python(
-        "pytest", "-q", "-p", "no:cacheprovider", HERE / "test_five_bugs.py", "-k", f"test_{invariant}_"
+        "pytest", "-q", "-p", "no:cacheprovider", HERE / "test_known_bugs.py", "-k", f"test_{invariant}_"
     )
     assert "1 failed" in result.stdout
     assert f"AssertionError: {invariant} (" in result.stdout

@@ -1,0 +1,79 @@
+"""What a run of seeds has tried, and what it has found."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from fluxlite.broker.virtual import EPOCH
+from fluxlite.formats import eventlog, jobid
+from fluxlite.formats.text import printable
+from fluxlite.sim.faults import FAULTS
+from fluxlite.sim.hunt import Verdict
+from fluxlite.sim.trace import entry_text
+
+REFUSALS_SHOWN = 3
+
+
+class Report:
+    def __init__(self) -> None:
+        self.seeds = 0
+        self.seconds = 0.0
+        self.failures: list[dict[str, object]] = []
+        self.faults = Counter(dict.fromkeys(FAULTS, 0))  # So that one which never strikes is seen.
+        self.entries = Counter[str]()
+        self.calls = Counter[str]()
+        self.refusals = Counter[str]()
+
+    def add(self, verdict: Verdict, replay_command: Callable[[int], str]) -> str | None:
+        """Returns the story of the seed, if it has failed."""
+        self.seeds += 1
+        self.seconds += verdict.seconds
+        self.faults.update(verdict.struck)
+        self.entries.update(verdict.reached)
+        self.calls.update(verdict.calls)
+        self.refusals.update(verdict.refusals)
+        if verdict.violation is None:
+            return None
+        command = replay_command(verdict.seed)
+        self.failures.append({"seed": verdict.seed, **verdict.violation._asdict(), "replay": command})
+        lines = f"Seed {verdict.seed} breaks {verdict.violation}".splitlines()
+        for job, text in verdict.eventlogs.items():
+            lines += ["", f"The eventlog of {jobid.f58(job)}:"]
+            lines += [
+                f"{entry.timestamp - EPOCH:9.4f} {entry_text(entry)}" for entry in eventlog.decode(text)
+            ]
+        return "\n".join(map(printable, [*lines, "", f"To replay it: {command}", ""]))
+
+    def summary(self) -> str:
+        if self.failures:
+            return (
+                f"{len(self.failures)} of {self.seeds} seeds failed" if self.seeds > 1 else "The seed failed"
+            )
+        lines = [
+            *_table("Faults that struck", self.faults, columns=2),
+            *_table("Eventlog entries", dict(sorted(self.entries.items())), columns=2),
+            *_table("Commonest refusals of a submission", self._commonest_refusals(), columns=1),
+            *_table("Calls of the plugins (a callback with none was not tested)", self.calls, columns=1),
+        ]
+        seeds = f"{self.seeds} seed{'s' * (self.seeds > 1)}"
+        return "\n".join(
+            [*lines, f"Passed {seeds}: {self.entries['submit']} jobs, {self.seconds:.0f} virtual seconds"]
+        )
+
+    def to_json(self) -> dict[str, object]:
+        return {
+            "seeds": self.seeds,
+            "failures": self.failures,
+            "faults": self.faults,
+            "entries": self.entries,
+            "refusals": self._commonest_refusals(),
+            "calls": self.calls,
+        }
+
+    def _commonest_refusals(self) -> dict[str, int]:
+        return dict(self.refusals.most_common(REFUSALS_SHOWN))
+
+
+def _table(title: str, counts: Mapping[str, int], columns: int) -> list[str]:
+    cells = [f"{count:>9}  {printable(name):<28}" for name, count in counts.items()]
+    rows = -(-len(cells) // columns)
+    return [f"{title}:", *("".join(cells[row::rows]).rstrip() for row in range(rows)), ""] if cells else []
