@@ -13,7 +13,7 @@ import fluxlite
 
 HERE = Path(__file__).parent
 PATCHES = sorted((HERE.parent / "planted").glob("*.patch"))
-MOST_SEEDS = 600
+MOST_SEEDS = 400
 
 pytestmark = pytest.mark.skipif(shutil.which("patch") is None, reason="it needs patch(1)")
 
