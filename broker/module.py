@@ -6,7 +6,7 @@ so the same code runs in the broker, in tests and in the simulator.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import msgspec
 
@@ -61,6 +61,9 @@ def serves(topic: str, *, guests: bool = False, reads: bool = False) -> Callable
         return method
 
     return mark
+
+
+Natural = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]  # Such as a job's id. SQLite takes no more.
 
 
 class Request(msgspec.Struct, forbid_unknown_fields=True):

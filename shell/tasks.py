@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from fluxlite.errors import FormatError
-from fluxlite.formats import duration, idset, jobid, shell_options, taskmap
-from fluxlite.messages.exec import Extend, Outcome, Signal, Stop, Tasks, exit_code
+from fluxlite.formats import duration, exit_code, idset, jobid, shell_options, taskmap
+from fluxlite.messages.exec import Extend, Outcome, Signal, Stop, Tasks
 from fluxlite.messages.peers import Arrived, FirstExit, Released, TaskExited
 from fluxlite.messages.streams import Input, Resize
 from fluxlite.shell.context import UMASK, Context
@@ -315,7 +315,7 @@ class TaskRun:
 
     def _task_exited(self, task: int, status: int) -> None:
         if status:
-            self._status = max(self._status, status, key=exit_code)
+            self._status = max(self._status, status, key=exit_code.of_status)
             if self._memory is not None:
                 self._memory.check_kills()
         if self._size > 1 and not self._stopping:
@@ -326,7 +326,8 @@ class TaskRun:
     def _note_exit(self, task: int, status: int) -> None:
         ledger = self._ledger
         if status and self._plan.options.get("exit-on-error"):
-            note = f"task {task} on {self._context.site.host} failed with {exit_code(status)} (exit-on-error)"
+            code = exit_code.of_status(status)
+            note = f"task {task} on {self._context.site.host} failed with {code} (exit-on-error)"
             self._fail("exec", note, status=status)
         elif len(self._share.sizes) == 1:
             self._await_the_rest(task)

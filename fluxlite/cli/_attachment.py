@@ -13,7 +13,7 @@ from fluxlite.cli._printer import Printer, Tail, standard_streams
 from fluxlite.cli._signals import Detached, SignalRelay
 from fluxlite.cli._stdin import InputFeed
 from fluxlite.cli._words import f58
-from fluxlite.formats import shell_options
+from fluxlite.formats import exit_code, shell_options
 from fluxlite.formats.text import printable
 from fluxlite.output_records import OutputReader
 
@@ -188,10 +188,9 @@ class Attachment:
         code = os.waitstatus_to_exitcode(self._status or 0)
         if code < 0:
             self._say(f"task(s) {signal.strsignal(-code)}")
-            return 128 - code
-        if code:
+        elif code:
             self._say(f"task(s) exited with exit code {code}")
-        return code or int(self._failed)
+        return exit_code.of_returncode(code) or int(self._failed)
 
     def _flush_remarks(self) -> None:
         for remark in self._remarks:

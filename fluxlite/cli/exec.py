@@ -13,7 +13,7 @@ from fluxlite.cli._parser import Parser
 from fluxlite.cli._words import remark
 from fluxlite.connection import Connection, Reply
 from fluxlite.errors import Error
-from fluxlite.formats import idset
+from fluxlite.formats import exit_code, idset
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -157,9 +157,10 @@ class Fanout:
     def _ended(self, rank: int, reply: Reply) -> None:
         code = reply.result
         if code < 0:
-            self._finish(rank, 128 - code, signal.strsignal(-code) or f"signal {-code}", has_run=True)
+            cause = signal.strsignal(-code) or f"signal {-code}"
         else:
-            self._finish(rank, code, f"exit status {code}" if code else "", has_run=True)
+            cause = f"exit status {code}" if code else ""
+        self._finish(rank, exit_code.of_returncode(code), cause, has_run=True)
 
     def _write(self, data: bytes) -> None:
         self._input_chunk += 1

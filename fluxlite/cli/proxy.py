@@ -16,6 +16,7 @@ from fluxlite.cli import _locate
 from fluxlite.cli._parser import Parser
 from fluxlite.connection import Connection
 from fluxlite.errors import Error
+from fluxlite.formats import exit_code
 from fluxlite.formats.text import printable
 
 POLL_S = 0.02
@@ -72,5 +73,4 @@ def _run(command: list[str], uri: str) -> int:
     _ignore_keyboard()
     for number in signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda caught, frame: child.send_signal(caught))
-    status = child.wait()
-    return status if status >= 0 else 128 - status
+    return exit_code.of_returncode(child.wait())

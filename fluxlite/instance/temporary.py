@@ -11,6 +11,7 @@ import msgspec
 
 from fluxlite import addresses
 from fluxlite.errors import Error
+from fluxlite.formats import exit_code
 from fluxlite.formats.text import printable
 from fluxlite.instance import folders, nesting
 from fluxlite.instance.child import Child, Order, await_ready
@@ -120,8 +121,7 @@ class Program:
         if self.status is None:
             pid, status = os.waitpid(self._pid, os.WNOHANG)
             if pid:
-                code = os.waitstatus_to_exitcode(status)
-                self.status = code if code >= 0 else 128 - code
+                self.status = exit_code.of_status(status)
         return self.status is not None
 
 

@@ -73,11 +73,6 @@ class Outcome(msgspec.Struct, frozen=True, array_like=True, gc=False):
     stopped: bool = False  # A unit that had not failed until it was told to stop.
 
 
-def exit_code(status: int) -> int:
-    """A wait status as a shell would show it. The task with the highest is the worst."""
-    return 128 + (status & 0x7F) if status & 0x7F else status >> 8
-
-
 # From the leader
 
 

@@ -5,13 +5,12 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from fluxlite.broker.module import Request
+from fluxlite.broker.module import Natural, Request
 from fluxlite.messages.jobs import Fault, Result, State
 
 PAGE_ROWS = 1000  # The most rows that one request looks at.
 MOST_IDS = 2048
 
-Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Ids = Annotated[list[Natural], Meta(max_length=MOST_IDS)]
 Phase = Literal["pending", "running", "inactive", "submitted"]
 Cursor = tuple[Phase, float, Natural]

@@ -10,6 +10,7 @@ from fluxlite.broker.call import Call
 from fluxlite.broker.host import Host
 from fluxlite.broker.module import handles, serves
 from fluxlite.errors import Error
+from fluxlite.formats import exit_code
 from fluxlite.formats.jobid import f58
 from fluxlite.messages.jobs import Committed, Details, Result
 from fluxlite.plugins.job_list.records import BY_IDS, RETURNCODE, as_json, read_own, unknown
@@ -32,9 +33,9 @@ _OUTCOME = f"jobs.id, result, waitstatus, {RETURNCODE}, details"
 
 
 def _outcome(id: int, result: Result, waitstatus: int, returncode: int, details: str) -> Outcome:
-    exit_code = 1 if waitstatus < 0 else 128 - returncode if returncode < 0 else returncode
+    code = 1 if waitstatus < 0 else exit_code.of_returncode(returncode)
     exception = msgspec.json.decode(details, type=Details).exception if details else None
-    return Outcome(id, result, waitstatus, returncode, exit_code or int(result != "COMPLETED"), exception)
+    return Outcome(id, result, waitstatus, returncode, code or int(result != "COMPLETED"), exception)
 
 
 class _Parked(Generic[T]):

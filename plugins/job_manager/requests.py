@@ -5,13 +5,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from fluxlite.broker.module import Request
+from fluxlite.broker.module import Natural, Request
 from fluxlite.messages.jobs import State
 
 MOST_JOBS_AT_ONCE = 1024
 MOST_IDS = 65536
 
-JobId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Line = Annotated[int, Meta(ge=0)]
 Urgency = Annotated[int, Meta(ge=0, le=31)]
 Note = Annotated[str, Meta(max_length=4096)]
@@ -43,7 +42,7 @@ class Submitted(msgspec.Struct):
 class Selection(Request, kw_only=True):
     """Active jobs: those named by `ids`, or else all that match. A guest matches only their own."""
 
-    ids: Annotated[list[JobId], Meta(max_length=MOST_IDS)] | None = None
+    ids: Annotated[list[Natural], Meta(max_length=MOST_IDS)] | None = None
     userid: int | None = None
     states: frozenset[State] | None = None
     queue: str | None = None
@@ -72,28 +71,28 @@ class Affected(msgspec.Struct):
 class SetUrgency(Request):
     """job-manager.urgency -> the old urgency"""
 
-    id: JobId
+    id: Natural
     urgency: Urgency
 
 
 class Memo(Request):
     """job-manager.memo. A null value removes its key."""
 
-    id: JobId
+    id: Natural
     values: Annotated[dict[str, Any], Meta(min_length=1)]
 
 
 class Update(Request):
     """job-manager.update. Keys are dotted paths, such as attributes.system.duration."""
 
-    id: JobId
+    id: Natural
     changes: Annotated[dict[str, Any], Meta(min_length=1)]
 
 
 class Why(Request):
     """job-manager.why -> a sentence or two"""
 
-    id: JobId
+    id: Natural
 
 
 class Purge(Request):
@@ -102,9 +101,9 @@ class Purge(Request):
     One request removes a bounded number, so repeat it until the answer is 0.
     """
 
-    ids: list[JobId] | None = None
+    ids: list[Natural] | None = None
     age_limit_s: Annotated[float, Meta(ge=0)] | None = None
-    num_limit: JobId | None = None
+    num_limit: Natural | None = None
     dry_run: bool = False
 
 
@@ -154,7 +153,7 @@ class Housekeeping(msgspec.Struct):
 class KillHousekeeping(Request):
     """housekeeping.kill -> on how many nodes"""
 
-    id: JobId | None = None
+    id: Natural | None = None
     targets: str | None = None  # An idset or a hostlist.
     signal: SignalNumber = 15
 

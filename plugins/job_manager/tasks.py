@@ -4,10 +4,10 @@ import signal
 from typing import TYPE_CHECKING
 
 from fluxlite.broker.timers import Timer
-from fluxlite.formats import duration, idset
+from fluxlite.formats import duration, exit_code, idset
 from fluxlite.messages import Remote
 from fluxlite.messages import exec as protocol
-from fluxlite.messages.exec import TASKS, Key, Outcome, exit_code
+from fluxlite.messages.exec import TASKS, Key, Outcome
 from fluxlite.plugins.job_manager import events
 from fluxlite.plugins.job_manager.job import Allocation, Job
 from fluxlite.plugins.job_manager.nodes import UNKILLABLE_S
@@ -172,7 +172,7 @@ class RealTasks:
             return None
         status, cpu_time, max_rss = 0, 0.0, 0
         for outcome in outcomes:
-            status = max(status, outcome.status, key=exit_code)
+            status = max(status, outcome.status, key=exit_code.of_status)
             cpu_time += outcome.cpu_time
             max_rss = max(max_rss, outcome.max_rss)
         fatal = self.job.fatal

@@ -5,19 +5,18 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from fluxlite.broker.module import Request
+from fluxlite.broker.module import Natural, Request
 
 MOST_BYTES_AT_ONCE = 1 << 20
 
 Count = Annotated[int, Meta(ge=0, lt=2**62)]
-JobId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Cells = Annotated[int, Meta(ge=0, le=0xFFFF)]
 
 
 class Read(Request):
     """job-output.read -> `Chunk`, with records as the payload. `OutputReader` is the client's side."""
 
-    id: JobId
+    id: Natural
     offset: Count = 0
     last: tuple[int, int, int] | None = None  # The attempt, rank and sequence of the last live record taken.
     wait: bool = False  # Answer only when there is more, or the job is inactive.
@@ -35,7 +34,7 @@ class Write(Request):
     Writing nothing at offset 0 tells a new client where to go on.
     """
 
-    id: JobId
+    id: Natural
     attempt: Count
     offset: Count
     eof: bool = False
@@ -49,6 +48,6 @@ class Written(msgspec.Struct):
 class SetWindow(Request):
     """job-output.resize"""
 
-    id: JobId
+    id: Natural
     rows: Cells
     columns: Cells
