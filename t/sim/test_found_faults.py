@@ -1,5 +1,8 @@
 """Faults that the simulator has found, as scripts: a seed means another run once the code changes."""
 
+import gc
+import weakref
+
 import pytest
 from sim_rig import Rig, stage
 
@@ -70,3 +73,14 @@ def test_a_command_that_waits_for_a_commit_does_not_reach_a_node_that_has_reboot
         rig.wait(ids[0], "clean")
         rig.run(1)
         assert not rig.checker.nodes[1].living
+
+
+def test_a_job_manager_that_is_reloaded_is_freed_though_its_plugins_kept_views_of_jobs():
+    with Rig() as rig:
+        first = rig.submit(5)
+        rig.submit(1, dependencies=[{"scheme": "afterany", "value": str(first)}])
+        old = weakref.ref(rig.leader.modules["job-manager"].module)
+        rig.call("module.reload", name="job-manager")
+        rig.run(10)
+        gc.collect()
+        assert old() is None

@@ -163,7 +163,9 @@ class LoadedPlugin:
         return None if value is None else msgspec.json.decode(value, type=kind)
 
 
-class JobView(msgspec.Struct, frozen=True, gc=False):
+class JobView(msgspec.Struct, frozen=True):
+    """The collector must track it: a plugin that keeps one makes a cycle."""
+
     _job: Job
     _plugin: LoadedPlugin
 
