@@ -15,15 +15,15 @@ from fluxlite.sim.hunt import Verdict, judge
 from fluxlite.sim.scenario import Options
 
 SEEDS_AHEAD = 8  # For each process, so that a slow seed leaves none of the others idle.
-GC_THRESHOLDS = 100_000, 3  # Little of a world is garbage before all of it is.
+GC_THRESHOLD = 100_000  # Little of a world is garbage before all of it is.
 
 
 def judge_all(seeds: range, options: Options, processes: int) -> Iterator[Verdict]:
     """In order."""
     gc.freeze()
-    gc.set_threshold(*GC_THRESHOLDS)
+    gc.set_threshold(GC_THRESHOLD)
     if processes == 1:
-        yield from (judge(seed, options) for seed in seeds)
+        yield from (_judge_and_tidy(seed, options) for seed in seeds)
         return
     pool = ProcessPoolExecutor(
         min(processes, len(seeds)), multiprocessing.get_context("fork"), _follow_parent
@@ -31,7 +31,7 @@ def judge_all(seeds: range, options: Options, processes: int) -> Iterator[Verdic
     pending: deque[Future[Verdict]] = deque()
     try:
         for seed in seeds:
-            pending.append(pool.submit(judge, seed, options))
+            pending.append(pool.submit(_judge_and_tidy, seed, options))
             if len(pending) > processes * SEEDS_AHEAD:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
@@ -39,6 +39,12 @@ def judge_all(seeds: range, options: Options, processes: int) -> Iterator[Verdic
         raise Error("a process died while it ran a seed: try the same seeds without --processes") from None
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _judge_and_tidy(seed: int, options: Options) -> Verdict:
+    verdict = judge(seed, options)
+    gc.collect()
+    return verdict
 
 
 def _follow_parent() -> None:
