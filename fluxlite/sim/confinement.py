@@ -10,16 +10,14 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, redirect_stdout
-from functools import cache, cached_property, wraps
+from contextlib import contextmanager, redirect_stdout
+from functools import cache
 from typing import Any
 from unittest.mock import patch
 
-import msgspec
 import trio
 
-from fluxlite.plugins.job_manager.tap import loader
-from fluxlite.plugins.job_manager.tap.views import Callback, LoadedPlugin
+from fluxlite.sim.call_counts import counting
 
 PROCESS_S = 0.2
 
@@ -69,30 +67,6 @@ def _getpwuid(userid: int) -> pwd.struct_passwd:
     return pwd.struct_passwd((name, "x", userid, os.getgid(), "", f"/home/{name}", "/bin/sh"))
 
 
-def _counting(origins: list[str], calls: Counter[str]) -> AbstractContextManager[object]:
-    """So that a callback which the workload never reaches is seen not to have been tested."""
-    bind = vars(LoadedPlugin)["callbacks"].func
-    names = {loader.find(origin, {}).name for origin in origins}
-
-    def counted(callback: Callback) -> Callback:
-        name = f"{callback.plugin.name} {callback.function.__name__}"
-        calls[name] += 0
-
-        @wraps(callback.function)
-        def function(*args: object, **keywords: object) -> object:
-            calls[name] += 1
-            return callback.function(*args, **keywords)
-
-        return msgspec.structs.replace(callback, function=function)
-
-    def callbacks(plugin: LoadedPlugin) -> list[Callback]:
-        return [counted(each) if plugin.name in names else each for each in bind(plugin)]
-
-    stand_in = cached_property(callbacks)
-    stand_in.__set_name__(LoadedPlugin, "callbacks")
-    return patch.object(LoadedPlugin, "callbacks", stand_in)
-
-
 @contextmanager
 def confined(origins: list[str]) -> Iterator[Counter[str]]:
     """`trio.run_process` succeeds after a while and runs nothing. Other ways out raise `NotReplayable`."""
@@ -102,7 +76,7 @@ def confined(origins: list[str]) -> Iterator[Counter[str]]:
         patch("trio.run_process", _run_process),
         patch("pwd.getpwuid", _getpwuid),
         redirect_stdout(sys.stderr),
-        _counting(origins, calls),
+        counting(origins, calls),
     ):
         # As an exception, an interrupt would be caught with the plugin that was running, and blamed on it.
         on_interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)

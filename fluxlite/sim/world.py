@@ -5,7 +5,7 @@
     network    the overlay's transport
     disk       the leader's journal
     clients    requests, repeated until they are answered
-    checker    told of every commit, spawn and exit
+    checker    told of every commit, spawn and exit; `aftermath` has the checks for the end
 
 A world does nothing of itself. A test scripts one, and `hunt.py` lets a seed loose on one, with a
 `workload` and `faults`. All chance comes from `random`, so a seed is a complete record of its run.
