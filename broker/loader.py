@@ -185,18 +185,27 @@ def import_class(reference: str) -> type[Module]:
     return found
 
 
+def run_as_module(name: str, path: str, text: bytes) -> types.ModuleType:
+    """The text is compiled each time: cached bytecode can miss an edit made within the same second."""
+    from importlib.machinery import SourceFileLoader
+    from importlib.util import module_from_spec, spec_from_loader
+
+    spec = spec_from_loader(name, SourceFileLoader(name, path), is_package=False)
+    assert spec is not None
+    # In sys.modules, because msgspec, dataclasses and the evaluation of annotations look there.
+    module = sys.modules[name] = module_from_spec(spec)
+    exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
 def _from_file(path: str) -> type[Module]:
-    """The file is compiled each time: cached bytecode can miss an edit made within the same second."""
     try:
         with open(path, "rb") as file:
-            code = compile(file.read(), path, "exec")
+            text = file.read()
     except OSError as error:
         raise Error(f"{path}: {error.strerror}") from None
-    namespace = types.ModuleType(f"fluxlite_module_{os.path.basename(path).partition('.')[0]}")
-    namespace.__file__ = path
-    sys.modules[namespace.__name__] = namespace  # Where msgspec looks up the names in annotations.
     try:
-        exec(code, vars(namespace))
+        namespace = run_as_module(f"fluxlite_module_{os.path.basename(path).partition('.')[0]}", path, text)
     except SystemExit:
         raise Error(f"{path} calls exit") from None
     classes = [

@@ -64,6 +64,7 @@ def serves(topic: str, *, guests: bool = False, reads: bool = False) -> Callable
 
 
 Natural = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]  # Such as a job's id. SQLite takes no more.
+SignalNumber = Annotated[int, msgspec.Meta(ge=1, le=64)]
 
 
 class Request(msgspec.Struct, forbid_unknown_fields=True):

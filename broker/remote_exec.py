@@ -17,7 +17,7 @@ import msgspec
 
 from fluxlite.broker.call import Call
 from fluxlite.broker.host import Host
-from fluxlite.broker.module import Module, Request, serves
+from fluxlite.broker.module import Module, Request, SignalNumber, serves
 from fluxlite.broker.timers import Timer
 from fluxlite.errors import Error
 from fluxlite.messages.broker import Linked, Lost
@@ -56,7 +56,7 @@ class Write(About):
 
 
 class Kill(About):
-    signal: Annotated[int, msgspec.Meta(ge=1, lt=signal.NSIG)]
+    signal: SignalNumber
 
 
 class Outlet:

@@ -117,7 +117,7 @@ def _matching(pattern: str, names: Iterable[str]) -> list[str]:
 
 def limits(rules: list[str]) -> dict[str, int]:
     """Return the soft limits to pass on. -1 is unlimited."""
-    chosen = {name: resource.getrlimit(number)[0] for name, number in _USUAL_LIMITS}
+    chosen = {name: _soft_limit(number) for name, number in _USUAL_LIMITS}
     for rule in map(str.strip, ",".join(rules).split(",")) if rules else ():
         pattern, equals, value = rule.removeprefix("-").lower().partition("=")
         names = _matching("nofile" if pattern == "ofile" else pattern, _LIMITS)
@@ -127,7 +127,7 @@ def limits(rules: list[str]) -> dict[str, int]:
             if rule.startswith("-"):
                 chosen.pop(name, None)
             elif not equals:
-                chosen.setdefault(name, resource.getrlimit(_LIMITS[name])[0])
+                chosen.setdefault(name, _soft_limit(_LIMITS[name]))
             elif value in ("unlimited", "infinity", "inf"):
                 chosen[name] = -1
             elif is_decimal(value) and int(value) < 1 << 63:
@@ -135,6 +135,11 @@ def limits(rules: list[str]) -> dict[str, int]:
             else:
                 raise Error(f"invalid resource limit {quoted(rule)}: expected a number, or unlimited")
     return chosen
+
+
+def _soft_limit(number: int) -> int:
+    soft = resource.getrlimit(number)[0]
+    return -1 if soft == resource.RLIM_INFINITY else soft  # Which is 2**64 - 1 from Python 3.15 on.
 
 
 def umask() -> int:

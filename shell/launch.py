@@ -41,7 +41,7 @@ def limits_for(wanted: tuple[tuple[str, int], ...]) -> libc.Limits:
     changes = []
     for which, soft in softs.items():
         ours = _, hard = resource.getrlimit(which)
-        if hard != resource.RLIM_INFINITY and not 0 <= soft <= hard:
+        if soft < 0 or (hard != resource.RLIM_INFINITY and soft > hard):
             soft = hard
         if (soft, hard) != ours:
             changes.append((which, (soft, hard), ours))

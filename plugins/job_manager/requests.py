@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from fluxlite.broker.module import Natural, Request
+from fluxlite.broker.module import Natural, Request, SignalNumber
 from fluxlite.messages.jobs import State
 
 MOST_JOBS_AT_ONCE = 1024
@@ -15,7 +15,6 @@ Line = Annotated[int, Meta(ge=0)]
 Urgency = Annotated[int, Meta(ge=0, le=31)]
 Note = Annotated[str, Meta(max_length=4096)]
 Word = Annotated[str, Meta(pattern=r"\A[^\s=]{1,64}\Z")]
-SignalNumber = Annotated[int, Meta(ge=1, le=64)]
 Copy = Annotated[str, Meta(pattern=r"\A[0-9]{1,20}\Z")]
 
 

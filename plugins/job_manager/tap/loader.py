@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import sys
 import traceback
 import typing
 from functools import lru_cache
@@ -12,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from fluxlite.broker.loader import run_as_module
 from fluxlite.config.table import read_value
 from fluxlite.errors import Error
 from fluxlite.formats.text import nearest
@@ -55,10 +55,7 @@ def plugin_class(source: Source) -> type:
     """This runs the plugin's own code, so it may raise anything."""
     found: object
     if source.text is not None:
-        # In sys.modules, because dataclasses and the evaluation of annotations look there.
-        found = sys.modules[f"jobtap:{source.name}"] = ModuleType(f"jobtap:{source.name}")
-        found.__file__ = source.origin
-        exec(compile(source.text, source.origin, "exec", dont_inherit=True), vars(found))
+        found = run_as_module(f"jobtap:{source.name}", source.origin, source.text)
     elif source.origin in JOBTAP:
         found = importlib.import_module(JOBTAP[source.origin])
     else:
