@@ -10,7 +10,7 @@ demo: $(VENV)/installed
 	fluxlite start fluxlite run hostname
 
 test: $(VENV)/installed
-	pytest -q -n 3
+	pytest -q -n 3 $(TESTS)
 
 lint: $(VENV)/installed
 	ruff check .

@@ -110,6 +110,7 @@ def test_a_program_that_just_ends_still_gets_its_jobs_in(client):
     assert [client.wait(job).ok for job in left] == [True] * 20
 
 
+@pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="this Python was built without pidfds")
 def test_futures_last_through_a_crash_of_the_broker(statedir, tmp_path):
     pid = int(command("getattr", "broker.pid").stdout)
     with fluxlite.Executor() as pool:
