@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 
 from fluxlite.errors import Error
 from fluxlite.formats.text import nearest, printable, quoted
@@ -16,8 +17,29 @@ if TYPE_CHECKING:
     Main = Callable[[argparse.Namespace], int | None]
 
 
+class _Formatter(argparse.HelpFormatter):
+    """argparse makes one for every option, so every command pays for what it imports."""
+
+    def __init__(self, prog: str) -> None:
+        columns = os.get_terminal_size(1).columns if os.isatty(1) else 0  # Or it imports shutil and lzma.
+        super().__init__(prog, width=(columns or 100) - 2)
+
+    if sys.version_info[:2] == (3, 14):  # It alone imports its colours at once, which takes 19 ms.
+
+        def _set_color(self, color: bool) -> None:
+            self._theme, self._decolor = _NoColours(), str
+
+
+class _NoColours:
+    def __getattr__(self, name: str) -> str:
+        return ""
+
+
 class Parser(argparse.ArgumentParser):
     _subcommands: argparse._SubParsersAction[Parser] | None = None
+
+    def __init__(self, prog: str, **options: Any) -> None:
+        super().__init__(prog, formatter_class=_Formatter, **options)
 
     def runs(self, main: Main) -> None:
         self.set_defaults(main=main, prog=self.prog)
@@ -66,8 +88,3 @@ class Parser(argparse.ArgumentParser):
             choices = [str(choice) for choice in action.choices]
             hint = nearest(str(value), choices) or f": choose from {', '.join(choices)}"
             raise argparse.ArgumentError(action, f"invalid choice {quoted(str(value))}{hint}")
-
-    def _get_formatter(self) -> argparse.HelpFormatter:
-        """argparse makes one for every option. Left to find the width, it imports shutil, bz2 and lzma."""
-        columns = os.get_terminal_size(1).columns if os.isatty(1) else 0
-        return argparse.HelpFormatter(self.prog, width=(columns or 100) - 2)

@@ -37,6 +37,13 @@ def test_a_command_has_a_page_with_every_subcommand_and_flag(command):
         assert missing(words, text) == [], path
 
 
+@pytest.mark.parametrize("command", commands())
+def test_every_command_and_subcommand_prints_its_help(command, capsys):
+    for path, parser in walk(command, parser_for(command)):
+        parser.print_help()
+        assert capsys.readouterr().out.startswith(f"usage: {parser.prog}"), path
+
+
 def keys(hint):
     if isinstance(hint, type) and issubclass(hint, msgspec.Struct):
         return [
