@@ -190,11 +190,12 @@ def run_as_module(name: str, path: str, text: bytes) -> types.ModuleType:
     from importlib.machinery import SourceFileLoader
     from importlib.util import module_from_spec, spec_from_loader
 
+    code = compile(text, path, "exec", dont_inherit=True)
     spec = spec_from_loader(name, SourceFileLoader(name, path), is_package=False)
     assert spec is not None
     # In sys.modules, because msgspec, dataclasses and the evaluation of annotations look there.
     module = sys.modules[name] = module_from_spec(spec)
-    exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+    exec(code, vars(module))
     return module
 
 

@@ -97,7 +97,7 @@ class Site(Plugin):
         self.instance.call_later(0, self.poll)
     @on("job.create")
     def wrap(self, job):
-        print("for", pwd.getpwuid(job.userid).pw_name)
+        print("for", pwd.getpwnam(pwd.getpwuid(job.userid).pw_name).pw_name)
         job.update_jobspec({"tasks.0.command": ["nice", *job.jobspec["tasks"][0]["command"]]})
 END
     fluxlite sim --seed 1 --jobs 5 --jobtap ./site.py --json 2>printed | python3 -m json.tool
@@ -114,16 +114,19 @@ class Site(Plugin):
 END
     fluxlite sim --seeds 1-2 --jobs 20 --jobtap ./site.py | grep -E " 0  site.py appear"
     fluxlite sim --seeds 1-2 --jobs 20 --jobtap ./site.py --dependency file:data | grep -E "[1-9][0-9]*  site.py appear"
-    fluxlite sim --seed 1 --jobs 20 --dependency file:data | grep "unknown dependency scheme file"
     test_must_fail fluxlite sim --seeds 1-9 --jobtap ./site.py --dependency file:data --setattr project=x >report
     grep "AssertionError: data" report
     test_must_fail $(sed -n "s/^To replay it: //p" report) >again
     grep -F "$(head -n 1 report)" again
 '
 
-test_expect_success 'a run in which every job is refused does not pass' '
+test_expect_success 'a run that has tested nothing does not pass' '
+    refused "accepted with --dependency fiel:x.*unknown dependency scheme" fluxlite sim --seed 1 --dependency fiel:x
+    refused "accepted with --setattr job.name.x=1.*not an object" fluxlite sim --seed 1 --setattr job.name.x=1
+    echo "job.raise_exception(\"policy\")" | plugin job.state.depend
+    refused "no job started" fluxlite sim --seed 1 --jobs 5 --jobtap ./site.py
     echo "from fluxlite.jobtap import Reject; raise Reject(\"no account\")" | plugin job.validate
-    refused "every job was refused.*no account" fluxlite sim --seeds 1-2 --jobs 5 --jobtap ./site.py
+    refused "no job started.*no account" fluxlite sim --seeds 1-2 --jobs 5 --jobtap ./site.py
 '
 
 test_expect_success 'an interrupt ends the run and its workers, and is not blamed on a plugin' '
@@ -145,11 +148,19 @@ test_expect_success "the site's own epilog takes the place of each seed's" '
     fluxlite sim --seeds 1-8 --jobs 5 --conf "job-manager.epilog.units=$SHARNESS_TEST_SRCDIR/../etc/epilog.d"
 '
 
+test_expect_success 'a site may do without perilog, or have its plugin simulate the jobs' '
+    fluxlite sim --seeds 1-6 --jobs 10 --conf "job-manager.plugins=[{\"remove\": \"perilog\"}]"
+    echo "job.update_jobspec({\"attributes.system.exec.test.run_duration\": 0.5})" | plugin job.create
+    fluxlite sim --seeds 1-3 --jobs 10 --jobtap ./site.py
+'
+
 test_expect_success 'no command of a plugin is really run' '
     echo "import trio; await trio.run_process([\"touch\", \"ran\"])" | plugin job.epilog async
     fluxlite sim --seed 1 --jobs 5 --jobtap ./site.py | grep epilog-finish
     echo "import os; os.system(\"touch ran\")" | plugin job.new
     test_must_fail fluxlite sim --seed 1 --jobtap ./site.py >report
+    grep "os.system would leave the simulation" report
+    test_must_fail fluxlite sim --seed 1 --conf "job-manager.plugins=[{\"load\": \"$PWD/site.py\"}]" >report
     grep "os.system would leave the simulation" report
     test ! -e ran
 '
@@ -164,7 +175,8 @@ test_expect_success 'bad options, plugins and settings are refused in a line' '
     refused "picks its own nodes" fluxlite sim --seed 1 --conf fake-resources.nnodes=8
     refused "from 3m to 7d" fluxlite sim --seed 1 --patience 1s
     refused "invalid dependency" fluxlite sim --seed 1 --dependency file
-    refused "is not an object" fluxlite sim --seed 1 --setattr duration.x=1
+    refused "could not be printed" fluxlite sim --seed 1 --setattr "$(printf "x=\377")"
+    refused "job-manager" fluxlite sim --seed 1 --jobtap "$BUSY" --conf job-manager=3
 '
 
 test_expect_success 'backfilling shortens the wait in a trace' '

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from fluxlite.cli._parser import Parser
     from fluxlite.sim.hunt import Verdict
-    from fluxlite.sim.scenario import Options
+    from fluxlite.sim.scenario import Mark, Options
 
 MOST_JOBS = 10_000
 MOST_PROCESSES = 1024
@@ -118,7 +118,6 @@ def _patience(text: str) -> float:
 
 
 def world_options(args: Namespace) -> Options:
-    from fluxlite import option_values
     from fluxlite.config import load
     from fluxlite.sim.scenario import Options
 
@@ -136,13 +135,23 @@ def world_options(args: Namespace) -> Options:
         jobs=args.jobs or usual.jobs,
         overrides=tuple(source for setting in args.conf for source in load.read_setting(setting)),
         plugins=tuple(plugins),
-        attributes=tuple(
-            (f"attributes.{option_values.attribute_path(key)}", value)
-            for key, value in map(option_values.setting, args.setattr)
-        ),
-        dependencies=tuple(each for uri in args.dependency for each in option_values.dependencies(uri)),
+        marks=tuple(_marks(args)),
         patience_s=args.patience or usual.patience_s,
     )
+
+
+def _marks(args: Namespace) -> Iterator[Mark]:
+    from fluxlite import option_values
+    from fluxlite.sim.scenario import Mark
+
+    for text in *args.setattr, *args.dependency:
+        if not text.isprintable():
+            raise Error(f"{quoted(text)} could not be printed in the command that replays a seed")
+    for text in args.setattr:
+        key, value = option_values.setting(text)
+        yield Mark(f"--setattr {text}", f"attributes.{option_values.attribute_path(key)}", value)
+    for uri in args.dependency:
+        yield Mark(f"--dependency {uri}", "attributes.system.dependencies", option_values.dependencies(uri))
 
 
 def main(args: Namespace) -> int:
@@ -182,8 +191,7 @@ def _hunt(args: Namespace) -> int:
             print(failure, flush=True)
         if failure and not args.keep_going:
             break
-    if not (report.failures or report.entries["submit"]):
-        raise Error(f"nothing was tested, since every job was refused: {report.refusals.most_common()[0][0]}")
+    report.check_coverage()
     print(json.dumps(report.to_json()) if args.json else report.summary())
     return 1 if report.failures else 0
 

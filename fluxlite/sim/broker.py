@@ -57,7 +57,7 @@ class Process:
     def __init__(self, machine: "Machine", wake: Callable[[], None]) -> None:
         self._world = world = machine.world
         self._clock = world.clock
-        self.watched = bool(world.scenario.options.plugins)
+        self.watched = bool(world.site_plugins)
         self._wake = wake
 
     def time(self) -> float:

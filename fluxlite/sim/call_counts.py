@@ -8,6 +8,7 @@ from unittest.mock import patch
 import msgspec
 
 from fluxlite.plugins.job_manager.tap import loader
+from fluxlite.plugins.job_manager.tap.topics import JOB_TOPICS
 from fluxlite.plugins.job_manager.tap.views import Callback, LoadedPlugin
 
 
@@ -18,6 +19,8 @@ def counting(origins: list[str], calls: Counter[str]) -> AbstractContextManager[
 
     def counted(callback: Callback) -> Callback:
         name = f"{callback.plugin.name} {callback.function.__name__}"
+        if callback.topic not in JOB_TOPICS:  # Jobs reach these only if they ask for them.
+            name += f" ({callback.topic})"
         calls[name] += 0
 
         @wraps(callback.function)

@@ -29,8 +29,9 @@ if TYPE_CHECKING:
     from fluxlite.sim.world import World
 
 _decode_entries = msgspec.json.Decoder(Entry).decode_lines
-_DOCUMENTS = """SELECT length(jobspecs.text) AND length(environments.text) FROM jobs, jobspecs, environments
+_DOCUMENTS = """SELECT jobspecs.text, environments.text FROM jobs, jobspecs, environments
     WHERE jobs.id = ? AND jobspecs.id = jobspec AND environments.id = environment"""
+_MOCK = b"run_duration"
 
 
 class NodeView:
@@ -57,14 +58,13 @@ class Checker:
         self.runs: dict[tuple[Key, int], Run] = {}  # The last that was spawned, by key and rank.
         self.reached: Counter[str] = Counter()  # Entries by name.
         self.active: dict[int, History] = {}
-        self.simulated: set[str] = set()  # The serial numbers of jobs that run no process.
         self.returned: set[int] = set()  # The grants named by a `Free` since the last commit.
-        self.stages = Stages(world.scenario.config)
+        self.stages = Stages(world.scenario)
         # The resource module has raised since the last commit. A grant may rest on an undrain that
         # went with it, which is no worse than a drain just after the grant.
         self.records_dropped = False
         self._serials: dict[str, int] = {}
-        self._mock_jobs: set[int] = set()
+        self._mock_jobs: set[int] = set()  # As they were submitted. They run no process.
 
     def attempt(self, key: Key) -> Attempt | None:
         job = self.audit.jobs.get(key.job)
@@ -135,13 +135,12 @@ class Checker:
 
     def _check_whole(self, job: History, row: JobRow) -> None:
         world = self._world
-        if job.state in ("", "NEW") or world.disk.database.execute(_DOCUMENTS, (job.id,)).fetchall() != [
-            (1,)
-        ]:
+        jobspec, environment = world.disk.database.execute(_DOCUMENTS, (job.id,)).fetchone() or (b"", b"")
+        if job.state in ("", "NEW") or not (jobspec and environment):
             world.fail("I2", f"job {f58(job.id)} was stored before it was whole", job.id)
         if (first := self._serials.setdefault(row.cc, job.id)) != job.id:
             world.fail("I7", f"one submission made both {f58(first)} and {f58(job.id)}", first, job.id)
-        if row.cc in self.simulated:
+        if _MOCK in jobspec:
             self._mock_jobs.add(job.id)
 
     def _node_stored(self, rank: int, value: bytes) -> None:
@@ -203,7 +202,7 @@ class Checker:
                 self._world.fail("I1", text, attempt.job, run.key.job)
 
     def _check_finish(self, attempt: Attempt) -> None:
-        if attempt.fatal or attempt.job in self._mock_jobs:
+        if attempt.fatal or attempt.job in self._mock_jobs or _MOCK in self.eventlogs[attempt.job]:
             return
         key = Key(attempt.job, attempt.number, TASKS)
         runs = [self.runs.get((key, rank)) for rank in idset.members(attempt.resources.ranks)]

@@ -5,13 +5,14 @@ This guards against accidents and is no sandbox: a plugin's files and C librarie
 
 import os
 import pwd
+import re
 import signal
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -27,6 +28,8 @@ _OUTSIDE = {
     "os.posix_spawn",
     "os.exec",
     "os.fork",
+    "os.kill",
+    "os.killpg",
     "socket.connect",
     "socket.sendto",
 }
@@ -67,21 +70,26 @@ def _getpwuid(userid: int) -> pwd.struct_passwd:
     return pwd.struct_passwd((name, "x", userid, os.getgid(), "", f"/home/{name}", "/bin/sh"))
 
 
+def _getpwnam(real: Callable[[str], pwd.struct_passwd], name: str) -> pwd.struct_passwd:
+    ours = re.fullmatch(r"user([0-9]{1,9})", name)
+    return _getpwuid(int(ours[1])) if ours else real(name)
+
+
 @contextmanager
-def confined(origins: list[str]) -> Iterator[Counter[str]]:
+def confined(origins: list[str], calls: Counter[str]) -> Iterator[None]:
     """`trio.run_process` succeeds after a while and runs nothing. Other ways out raise `NotReplayable`."""
     _install_hook()
-    calls = Counter[str]()
     with (
         patch("trio.run_process", _run_process),
         patch("pwd.getpwuid", _getpwuid),
+        patch("pwd.getpwnam", partial(_getpwnam, pwd.getpwnam)),
         redirect_stdout(sys.stderr),
         counting(origins, calls),
     ):
         # As an exception, an interrupt would be caught with the plugin that was running, and blamed on it.
         on_interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)
         try:
-            yield calls
+            yield
         finally:
             signal.signal(signal.SIGINT, on_interrupt)
             signal.setitimer(signal.ITIMER_REAL, 0)  # The watchdog of a broker that crashed is still ticking.

@@ -235,7 +235,7 @@ class Faults:
 
     @blow("plugin reload", 4)
     def reload_plugin(self, broker: SimBroker) -> bool:
-        random, own = self._random, self._world.scenario.options.plugins
+        random, own = self._random, self._world.site_plugins
         built_in = "perilog" if random.random() < 0.4 else random.choice(DEFAULT_JOBTAP)
         source, settings = random.choice(own) if own and random.random() < 0.6 else (built_in, {})
         return self._ask("jobtap.load", source=source, settings=settings)

@@ -157,7 +157,7 @@ class History:
                     or _if(self.state != "RUN", "I2", f"in state {self.state}")
                     or _if(attempt.t_start is not None, "I1", "after `start`")
                 )
-            case "epilog-start":
+            case "epilog-start":  # After a fatal exception, a plugin may open one before `finish`.
                 return _open_stage(attempt, name, time, context) or _if(
                     self.state != "CLEANUP", "I1", "before its tasks have finished"
                 )

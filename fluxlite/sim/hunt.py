@@ -27,14 +27,15 @@ class Verdict(NamedTuple):
     struck: Counter[str]
     reached: Counter[str]
     calls: Counter[str]
+    marked: Counter[str]
     refusals: Counter[str]
     seconds: float
 
 
 def play(seed: int, options: Options, trace: Callable[[str], object] | None = None) -> World:
     random = Random(seed)
-    with options.confined() as calls, World(scenario.draw(random, options), random, trace) as world:
-        world.calls = calls
+    world = World(scenario.draw(random, options), random, trace)
+    with options.confined(world.calls), world:
         world.note(None, "scenario", repr(world.scenario))
         workload = Workload(world)
         faults = Faults(world, workload)
@@ -85,6 +86,7 @@ def judge(seed: int, options: Options, trace: Callable[[str], object] | None = N
         world.struck,
         world.checker.reached,
         world.calls,
+        world.marked,
         world.refusals,
         world.clock.now - EPOCH,
     )

@@ -1,6 +1,7 @@
 """A workload trace, run through the real job manager and scheduler on simulated nodes."""
 
 import math
+from collections import Counter
 from contextlib import closing
 from itertools import groupby
 from typing import NamedTuple
@@ -52,7 +53,7 @@ class Report(NamedTuple):
 
 def replay(trace: Trace, procs: int | None, options: Options) -> Report:
     procs = procs or trace.procs
-    with options.confined(), closing(Machine(_config(procs, options))) as machine:
+    with options.confined(Counter()), closing(Machine(_config(procs, options))) as machine:
         refusals = []
         for submit_s, jobs in groupby(trace.jobs, lambda job: job.submit_s):
             machine.advance_to(EPOCH + submit_s - trace.jobs[0].submit_s)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 
 from fluxlite.broker.virtual import EPOCH
+from fluxlite.errors import Error
 from fluxlite.formats import eventlog, jobid
 from fluxlite.formats.text import printable
 from fluxlite.sim.faults import FAULTS
@@ -21,6 +22,7 @@ class Report:
         self.faults = Counter(dict.fromkeys(FAULTS, 0))  # So that one which never strikes is seen.
         self.entries = Counter[str]()
         self.calls = Counter[str]()
+        self.marked = Counter[str]()
         self.refusals = Counter[str]()
 
     def add(self, verdict: Verdict, replay_command: Callable[[int], str]) -> str | None:
@@ -30,6 +32,7 @@ class Report:
         self.faults.update(verdict.struck)
         self.entries.update(verdict.reached)
         self.calls.update(verdict.calls)
+        self.marked.update(verdict.marked)
         self.refusals.update(verdict.refusals)
         if verdict.violation is None:
             return None
@@ -42,6 +45,14 @@ class Report:
                 f"{entry.timestamp - EPOCH:9.4f} {entry_text(entry)}" for entry in eventlog.decode(text)
             ]
         return "\n".join(map(printable, [*lines, "", f"To replay it: {command}", ""]))
+
+    def check_coverage(self) -> None:
+        """Raises `Error` if the seeds have passed only because they tested nothing."""
+        gaps = [f"no job was accepted with {option}" for option, count in self.marked.items() if not count]
+        gaps += [] if self.entries["start"] else ["no job started, so nothing was tested"]
+        if gaps and not self.failures:
+            causes = [f"the commonest refusal was: {cause}" for cause, _ in self.refusals.most_common(1)]
+            raise Error("; ".join([gaps[0], *causes]))
 
     def summary(self) -> str:
         if self.failures:

@@ -5,6 +5,7 @@ enough to meet the rarer ones.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from random import Random
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from fluxlite.config import load
+from fluxlite.config.jobs import JobManager
 from fluxlite.config.load import Document, Source
 from fluxlite.errors import Error
 
@@ -50,30 +52,59 @@ class Hardware(NamedTuple):
     memory: int = 8 * GIB
 
 
+class Mark(NamedTuple):
+    """A value that an option puts in the jobspecs of some jobs."""
+
+    option: str
+    path: str
+    value: object
+
+
 class Options(msgspec.Struct, frozen=True):
     """What the command line adds to every seed."""
 
     jobs: int = 50
     overrides: tuple[Source, ...] = ()
     plugins: tuple[tuple[str, dict[str, str]], ...] = ()  # Each with its settings.
-    attributes: tuple[tuple[str, object], ...] = ()  # Each of these, and of the next, is for some jobs.
-    dependencies: tuple[dict[str, str], ...] = ()
+    marks: tuple[Mark, ...] = ()
     patience_s: float = 600.0  # For a job to get any further, once the faults have stopped.
-
-    def confined(self) -> AbstractContextManager[Counter[str]]:
-        """Yields how often each callback of the plugins has been called."""
-        if not self.plugins:
-            return nullcontext(Counter())
-        from fluxlite.sim.confinement import confined
-
-        return confined([origin for origin, _ in self.plugins])
 
     def sources(self) -> list[Source]:
         if not self.plugins:
             return list(self.overrides)
-        others = load.merge(self.overrides).get("job-manager", {}).get("plugins", [])
         ours = [{"load": origin, "conf": settings} for origin, settings in self.plugins]
-        return [*self.overrides, Source("--jobtap", {"job-manager": {"plugins": [*others, *ours]}})]
+        directives = [*msgspec.to_builtins(_job_manager(self.overrides).plugins), *ours]
+        return [*self.overrides, Source("--jobtap", {"job-manager": {"plugins": directives}})]
+
+    def job_manager(self) -> JobManager:
+        """That table, as the site has set it."""
+        return _job_manager(self.sources())
+
+    def site_plugins(self) -> list[tuple[str, dict[str, str]]]:
+        """Those of --jobtap and those that --conf loads, with their settings as they would be typed."""
+        return [
+            (each.load, {key: _typed(value) for key, value in each.conf.items()})
+            for each in self.job_manager().plugins
+            if each.load is not None
+        ]
+
+    def confined(self, calls: Counter[str]) -> AbstractContextManager[None]:
+        if not (plugins := self.site_plugins()):
+            return nullcontext()
+        from fluxlite.sim.confinement import confined
+
+        return confined([origin for origin, _ in plugins], calls)
+
+
+def _typed(value: object) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def _job_manager(sources: Sequence[Source]) -> JobManager:
+    """Other tables may be whole only with a seed's or a trace's."""
+    key = "job-manager"
+    parts = [Source(source.name, {key: source.document[key]}) for source in sources if key in source.document]
+    return load.check(parts).job_manager if parts else JobManager()
 
 
 class Scenario(msgspec.Struct, frozen=True):
@@ -135,10 +166,8 @@ def retuned(random: Random, config: Document) -> Document:
 def stages(random: Random, options: Options) -> Document:
     """A site's own takes the place of ours, since the keys of the two may not go together."""
     drawn = {stage: _stage(random, stage) for stage in ("prolog", "epilog") if random.random() < 0.5}
-    given = load.merge(options.overrides).get("job-manager")
-    return {
-        stage: table for stage, table in drawn.items() if not (isinstance(given, dict) and stage in given)
-    }
+    given = options.job_manager()
+    return {stage: table for stage, table in drawn.items() if getattr(given, stage) is None}
 
 
 def _stage(random: Random, stage: str) -> Document:

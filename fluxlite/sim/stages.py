@@ -11,16 +11,19 @@ from fluxlite.broker import settings
 from fluxlite.config import Config, load
 from fluxlite.config.jobs import JobManager, Stage
 from fluxlite.config.load import Document, Source
+from fluxlite.plugins.job_manager.tap.roster import configured_plugins
 from fluxlite.sim.disk import Saved
 from fluxlite.sim.history import Attempt
+from fluxlite.sim.scenario import Scenario
 
 KINDS = "prolog", "epilog"
 
 
 class Stages:
-    def __init__(self, config: Document) -> None:
-        self._tables = _tables(config)
-        self._perilog_is_loaded = True
+    def __init__(self, scenario: Scenario) -> None:
+        self._tables = _tables(scenario.config)
+        self._configured = configured_plugins(scenario.options.job_manager().plugins)
+        self._perilog_is_loaded = "perilog" in self._configured
         self._due: dict[Attempt, JobManager] = {}
 
     def outlast(self, saved: list[Saved]) -> bool:
@@ -31,7 +34,9 @@ class Stages:
             if (module, key) == ("broker", settings.STORED):
                 self._tables = _tables(load.merge(msgspec.json.decode(value, type=list[Source])))
             elif (module, key) == ("job-manager", "plugins"):
-                self._perilog_is_loaded = msgspec.json.decode(value).get("perilog", {}) is not None
+                self._perilog_is_loaded = (self._configured | msgspec.json.decode(value)).get(
+                    "perilog"
+                ) is not None
             steady &= before == (self._tables, self._perilog_is_loaded)
         if not steady:
             self._due = {attempt: table for attempt, table in self._due.items() if not attempt.held}

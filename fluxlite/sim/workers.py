@@ -25,6 +25,7 @@ def judge_all(seeds: range, options: Options, processes: int) -> Iterator[Verdic
     if processes == 1:
         yield from (_judge_and_tidy(seed, options) for seed in seeds)
         return
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Workers inherit it, so none prints a traceback.
     pool = ProcessPoolExecutor(
         min(processes, len(seeds)), multiprocessing.get_context("fork"), _follow_parent
     )
@@ -48,8 +49,7 @@ def _judge_and_tidy(seed: int, options: Options) -> Verdict:
 
 
 def _follow_parent() -> None:
-    """A worker ends with its parent, however that ends, and prints nothing."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    """A worker ends with its parent, however that ends."""
     parent = multiprocessing.parent_process()
     assert parent is not None
 

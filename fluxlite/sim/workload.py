@@ -1,5 +1,6 @@
 """Users: the jobs that they submit, and what they do to them afterwards."""
 
+import json
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import msgspec
 
 from fluxlite.broker.virtual import OWNER
+from fluxlite.errors import FormatError
 from fluxlite.formats import document
 from fluxlite.formats.jobid import f58
 from fluxlite.formats.resource_set import Group, ResourceSet
@@ -52,26 +54,29 @@ class Workload:
         world.user_gives_up = partial(self.cancel, insist=True)
 
     def plan(self, jobs: int, seconds: float) -> None:
-        """Jobs come alone, and in sweeps. Raises `Error` if they cannot take the site's attributes."""
-        document.updated(
-            msgspec.json.decode(jobspec(["true"])), dict(self._world.scenario.options.attributes)
-        )
+        """Jobs come alone, and in sweeps."""
+        self._world.marked.update({mark.option: 0 for mark in self._world.scenario.options.marks})
         while jobs:
             copies = min(jobs, self._random.choice([1, 1, 1, 1, 2, 3, 6]))
             jobs -= copies
             self._world.clock.after(self._random.uniform(0, seconds), self._submit_any, copies)
 
     def submit(
-        self, text: bytes, copies: int = 1, *, userid: int = OWNER, rank: int = 0, urgency: int = 16
+        self,
+        text: bytes,
+        copies: int = 1,
+        *,
+        userid: int = OWNER,
+        rank: int = 0,
+        urgency: int = 16,
+        marks: Sequence[str] = (),
     ) -> list[int]:
         """The command is `sleep SECONDS [EXIT_CODE [LINES]]`. The list fills when the reply comes."""
         world, ids = self._world, list[int]()
         serials = [str(self._serial + copy) for copy in range(copies)]
         self._serial += copies
-        _, seconds, *counts = msgspec.json.decode(text)["tasks"][0]["command"]
+        _, seconds, *counts = json.loads(text)["tasks"][0]["command"]
         world.programs |= dict.fromkeys(serials, Program(float(seconds), *map(int, counts)))
-        if b"run_duration" in text:
-            world.checker.simulated.update(serials)
         body = {
             "token": f"token{serials[0]}",
             "jobs": [(0, 1, serial) for serial in serials],
@@ -81,13 +86,14 @@ class Workload:
 
         def answered(result: dict[str, Any]) -> None:
             world.checker.accepted(serials, result["ids"])
-            if result["refusal"] and len(senders) == 1:
-                world.refusals[result["refusal"]] += 1
             ids[:] = result["ids"] or ids
             self.users |= dict.fromkeys(ids, userid)
             senders.pop()
             if not senders:
                 self.settled += ids
+                world.marked.update(dict.fromkeys(marks, len(ids)))
+                if result["refusal"]:
+                    world.refusals[result["refusal"]] += 1
 
         for delay_s in senders:
             request = Request("job-manager.submit", body, answered, text + b"\n{}", userid, rank, insist=True)
@@ -116,20 +122,22 @@ class Workload:
             system["alloc-bypass"] = {"R": ResourceSet((group,)).to_json()}
         command = ["sleep", seconds, int(chance() < 0.12), random.choice([0, 0, 0, 1, 3])]
         shape = {} if "alloc-bypass" in system else self._shape()
+        text = jobspec(command, **shape, **system)
+        marks = [mark for mark in world.scenario.options.marks if chance() < SHARE]
+        try:
+            for mark in marks:
+                text = document.dump(document.updated(json.loads(text), {mark.path: mark.value}))
+        except FormatError as error:
+            world.refusals[str(error)] += 1
+            return
         self.submit(
-            self._with_site_options(jobspec(command, **shape, **system)),
+            text,
             copies,
+            marks=[mark.option for mark in marks],
             userid=userid,
             rank=self.any_rank(),
             urgency=16 if chance() < 0.85 else random.choice([0, 8, 31 if userid == OWNER else 12]),
         )
-
-    def _with_site_options(self, text: bytes) -> bytes:
-        options, chance = self._world.scenario.options, self._random.random
-        changes = {path: value for path, value in options.attributes if chance() < SHARE}
-        if dependencies := [each for each in options.dependencies if chance() < SHARE]:
-            changes["attributes.system.dependencies"] = dependencies
-        return document.dump(document.updated(msgspec.json.decode(text), changes)) if changes else text
 
     def _shape(self) -> dict[str, Any]:
         random, nodes = self._random, self._world.scenario.nodes
@@ -203,7 +211,7 @@ class Workload:
         self._ask("job-manager.why", id=job)
         self._ask("job-list.list", columns=["state"])
         self._ask("resource.status")
-        for origin, _ in self._world.scenario.options.plugins:
+        for origin, _ in self._world.site_plugins:
             self._ask("jobtap.query", name=origin)
         self._world.clients.send(Request("job-list.wait", {"ids": [job]}, rank=self.any_rank()))
         self._ask("job-output.read", id=job, wait=True)

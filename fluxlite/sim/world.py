@@ -36,12 +36,14 @@ class World:
         self, scenario: Scenario, random: Random, trace: Callable[[str], object] | None = None
     ) -> None:
         self.scenario = scenario
+        self.site_plugins = scenario.options.site_plugins()
         self.random = random
         self.chances = dict(scenario.chances)
         self.struck: Counter[str] = Counter()
         self.violation: Violation | None = None  # The first. The clock stops there.
         self.refusals: Counter[str] = Counter()  # Of submissions, by their causes.
         self.calls: Counter[str] = Counter()  # Of each callback of a site's plugins.
+        self.marked: Counter[str] = Counter()  # Jobs accepted with each of its attributes and dependencies.
         self.grant_in_flight: Callable[[int], object] = lambda job: None
         self.user_gives_up: Callable[[int], object] = lambda job: None
         self.programs: dict[str, Program] = {}  # By the job's serial number, which is its cc.

@@ -12,7 +12,7 @@ from fluxlite.broker.virtual import VirtualRuntime
 from fluxlite.errors import Error
 
 THREAD_PATIENCE_S = 30.0
-MOST_STEPS_AT_ONCE = 20_000
+MOST_STEPS_AT_ONCE = 100_000
 
 
 class TaskRuntime(VirtualRuntime):

@@ -43,7 +43,7 @@ class Roster:
         self._added: list[str] = []  # Those loaded by hand that replaced none, and so are called last.
         self._config = self.host.config
         self._change: Change | None = None
-        self._configured = _configured(self._config.job_manager.plugins)
+        self._configured = configured_plugins(self._config.job_manager.plugins)
 
     def recover(self) -> None:
         wanted = self._configured | self._by_hand
@@ -83,7 +83,7 @@ class Roster:
         self._config = config
         self.manager.lifecycle.settle()
         self._call_off()
-        configured = _configured(config.job_manager.plugins)
+        configured = configured_plugins(config.job_manager.plugins)
         changed = [
             name
             for name in self._configured | configured
@@ -219,7 +219,7 @@ def _plain(value: object) -> object:
     return plain.number(value) if isinstance(value, int | float) else str(value)
 
 
-def _configured(directives: tuple[PluginDirective, ...]) -> dict[str, Source]:
+def configured_plugins(directives: tuple[PluginDirective, ...]) -> dict[str, Source]:
     sources = {name: Source(name) for name in DEFAULT_JOBTAP}
     for directive in directives:
         for name in _matching(directive.remove, list(sources)) if directive.remove else ():
