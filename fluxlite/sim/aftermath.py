@@ -98,7 +98,8 @@ def _skipped_epilogs(world: World) -> Iterator[Violation]:
         for name in _units_in(stage.units) if stage.units else ["job-manager.epilog"]:
             epilog = Key(key.job, key.attempt, f"epilog:perilog:{name}")
             # A node on which an epilog has failed is drained, and may skip those that require it.
-            if (epilog, due_on) not in checker.runs and not (attempt.failed_ranks >> due_on & 1):
+            failed = attempt.failed_ranks >> due_on & 1 or (epilog, due_on) in checker.stillborn
+            if (epilog, due_on) not in checker.runs and not failed:
                 yield Violation("I1", f"{key_text(epilog)} never ran on rank {due_on}", (key.job,))
 
 

@@ -56,6 +56,7 @@ class Checker:
         self.nodes = [NodeView() for _ in world.machines]
         self.eventlogs: dict[int, bytes] = {}
         self.runs: dict[tuple[Key, int], Run] = {}  # The last that was spawned, by key and rank.
+        self.stillborn: set[tuple[Key, int]] = set()  # Those that were sent to a dead shell.
         self.reached: Counter[str] = Counter()  # Entries by name.
         self.active: dict[int, History] = {}
         self.returned: set[int] = set()  # The grants named by a `Free` since the last commit.
@@ -217,13 +218,11 @@ class Checker:
     def _check_free(self, attempt: Attempt) -> None:
         for rank in idset.members(attempt.resources.ranks & ~attempt.held & ~attempt.lost):
             for run in self.nodes[rank].living:
-                if self.attempt(run.key) is attempt and self._is_awaited(attempt, run.key):
+                is_stage = run.key.unit in attempt.stages and self.stages.are_known(attempt)
+                if self.attempt(run.key) is attempt and (run.key.unit == TASKS or is_stage):
                     self._world.fail(
                         "I1", f"rank {rank} was freed while {key_text(run.key)} ran there", attempt.job
                     )
-
-    def _is_awaited(self, attempt: Attempt, key: Key) -> bool:
-        return key.unit == TASKS or (key.unit in attempt.stages and self.stages.are_known(attempt))
 
     def _expect_drain(self, attempt: Attempt, entry: Entry, undrained: int) -> None:
         """A node may have been drained, and `undrained` again, within this commit."""
@@ -312,9 +311,8 @@ class Checker:
             return
         if (attempt.resources.ranks & ~attempt.held) >> run.rank & 1:
             return  # `partial-free` says that this rank's epilogs went well.
-        if not self._is_awaited(attempt, run.key):
-            return
-        if (attempt if run.key.unit == TASKS else attempt.stages[run.key.unit]).t_finish is None:
+        awaited = attempt if run.key.unit == TASKS else attempt.stages.get(run.key.unit)
+        if awaited is not None and awaited.t_finish is None:
             text = f"rank {run.rank} was told to forget {key_text(run.key)} before its end was committed"
             self._world.fail("I6", text, run.key.job)
 

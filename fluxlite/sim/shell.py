@@ -116,6 +116,9 @@ class Shell:
                 self.alive, self.record = False, None
 
     def read(self, line: Spawner, commands: Sequence[Command]) -> None:
+        if not self.alive:
+            begun = [command.key for command in commands if isinstance(command, Begin)]
+            self.world.checker.stillborn.update((key, self.machine.rank) for key in begun)
         if line is not self._line or not self.alive:
             return
         for command in commands:

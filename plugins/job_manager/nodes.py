@@ -111,6 +111,9 @@ class Nodes:
             self.host.save(f"boot.{rank}", hello.boot)
         node.present = True
         self._lost &= ~(1 << rank)
+        for key in hello.keys:
+            if key not in node.runs and (unit := self.manager.holds.unit(key)):
+                unit.adopt(rank)
         node.strays = {key: None for key in hello.keys if key not in node.runs}
         for key in node.strays:
             self.tell(rank, Stop(key))

@@ -66,6 +66,17 @@ class UnitRun:
             if self.unit.timeout_s and not self.is_epilog:
                 self._wait_at_most(self.unit.timeout_s)
 
+    def adopt(self, rank: int) -> None:
+        """A node has this unit, though it is not asked for there: its ranks were others before a restart.
+
+        If the node were told to forget it, a further restart could run it there again.
+        """
+        allocation = self.job.allocation
+        assert allocation is not None
+        if not (allocation.lost | allocation.resources.ranks & ~allocation.held) >> rank & 1:
+            self.waiting |= 1 << rank
+            self.manager.nodes.want(rank, self)
+
     def commands(self, rank: int, known: bool) -> list[Remote]:
         if rank in self.outcomes:
             return []

@@ -30,3 +30,13 @@ def test_a_changed_epilog_excuses_only_the_jobs_that_hold_nodes_at_the_time():
         rig.wait(after, "clean")
     jobs, stages = rig.checker.audit.jobs, rig.checker.stages
     assert [stages.are_known(jobs[id].attempts[0]) for id in (before, during, after)] == [True, False, True]
+
+
+def test_an_epilog_that_a_rebooted_node_owes_need_not_run_if_no_shell_will_start():
+    with Rig(nodes=2, epilog=stage(1)) as rig:
+        job = rig.submit(100, nodes=2)
+        rig.wait(job, "start")
+        rig.machines[1].reboot(20)
+        rig.wait(job, "clean")
+        rig.chances["shell does not start"] = 1
+        rig.until(lambda: rig.checker.nodes[1].drained)

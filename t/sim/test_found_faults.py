@@ -84,3 +84,31 @@ def test_a_job_manager_that_is_reloaded_is_freed_though_its_plugins_kept_views_o
         rig.run(10)
         gc.collect()
         assert old() is None
+
+
+def restart_with(rig, **job_manager):
+    rig.call("config.load", sources=[{"name": "new", "document": {"job-manager": job_manager}}])
+    rig.call("module.reload", name="job-manager")
+    rig.run(0.1)
+
+
+def test_a_prolog_does_not_run_twice_though_per_rank_is_switched_on_and_off_across_restarts():
+    on_the_leader = stage(5) | {"per-rank": False}
+    with Rig(nodes=2, prolog=on_the_leader) as rig:
+        rig.call("resource.drain", targets="0")
+        job = rig.submit(1)
+        rig.run(0.1)
+        restart_with(rig, prolog=stage(5))
+        restart_with(rig, prolog=on_the_leader)
+        rig.wait(job, "clean")
+        assert [run.status for run in rig.checker.runs.values()] == [0, 0, 0]
+
+
+def test_an_epilog_that_runs_on_a_node_is_not_cut_short_when_per_rank_is_switched_off():
+    with Rig(nodes=2, epilog=stage(20)) as rig:
+        job = rig.submit(1, nodes=2)
+        rig.wait(job, "epilog-start")
+        rig.run(0.1)
+        restart_with(rig, epilog=stage(1) | {"per-rank": False})
+        rig.wait(job, "free")
+        assert [run.status for run in rig.checker.runs.values()] == [0, 0, 0, 0]

@@ -16,7 +16,7 @@ from fluxlite.errors import Error
 from fluxlite.formats import idset
 from fluxlite.formats.text import printable
 from fluxlite.jobtap import Reject
-from fluxlite.messages.exec import Outcome, Unit
+from fluxlite.messages.exec import Key, Outcome, Unit
 from fluxlite.plugins.job_manager import events, plain
 from fluxlite.plugins.job_manager.job import HoldKey, HoldRecord, Job
 from fluxlite.plugins.job_manager.lifecycle import NOTE_LIMIT_CHARS
@@ -234,6 +234,11 @@ class Holds:
 
     def of(self, job: Job) -> list[Hold]:
         return list(self.live.get(job.id, {}).values())
+
+    def unit(self, key: Key) -> UnitRun | None:
+        """That of an open hold."""
+        units = (hold.unit for hold in self.live.get(key.job, {}).values())
+        return next((unit for unit in units if unit is not None and unit.key == key), None)
 
     def drop(self, hold: Hold) -> None:
         """The hold is no longer open."""
