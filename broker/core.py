@@ -50,6 +50,7 @@ class Broker:
         self.log = Log()
         self.timers = Timers()
         self.modules: dict[str, Host] = {}
+        self.restarting: set[str] = set()  # Stopped, and loaded again after the commit.
         self.services: dict[str, Service] = {}
         self.deferred: dict[Callable[[], object], Host] = {}
         self.flushes: dict[Callable[[], object], Host] = {}
@@ -58,7 +59,6 @@ class Broker:
         self._queue: deque[Message] = deque()
         self._factories: dict[str, Factory] = {}
         self._failures: dict[str, list[float]] = {}
-        self._restarting: set[str] = set()
         self._asleep = True
         self._journal_retry: Timer | None = None
         self._trouble: str | None = None
@@ -80,7 +80,6 @@ class Broker:
             raise
         self.modules[name] = host
         self._factories[name] = factory
-        self._restarting.discard(name)
         self.post(ModuleLoaded(name))
 
     def remove(self, name: str) -> None:
@@ -114,7 +113,7 @@ class Broker:
 
     def _restart(self, name: str, factory: Factory, done: Callable[[Exception | None], object]) -> None:
         def load() -> None:
-            self._restarting.discard(name)
+            self.restarting.discard(name)
             try:
                 self.load(name, factory)
             except Exception as error:
@@ -123,7 +122,7 @@ class Broker:
             else:
                 done(None)
 
-        self._restarting.add(name)
+        self.restarting.add(name)
         self.own.after_commit(load)
 
     def _discard(self, host: Host) -> None:
@@ -203,7 +202,7 @@ class Broker:
         if service is None:
             if not self.ask(Forward(call, topic, body)):
                 cause = f"no module that is loaded serves {topic}"
-                call.deliver(Reply(error=cause, again=bool(self._restarting)))
+                call.deliver(Reply(error=cause, again=bool(self.restarting)))
             return
         host, route, decoder, method = service
         if not (call.is_owner or route.guests):

@@ -10,7 +10,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from fluxlite.broker.call import Call
+from fluxlite.broker.call import Call, Reply
 from fluxlite.broker.core import Broker, Factory
 from fluxlite.broker.module import Module, Request, serves
 from fluxlite.errors import Error
@@ -89,6 +89,8 @@ class Loader:
         self._host.after_commit(self._load, call, request.name, request.source)
 
     def _load(self, call: Call, name: str, source: str) -> None:
+        if self._put_off(call, name):
+            return
         try:
             factory = self._find(source)
             self._broker.load(name, factory)
@@ -101,6 +103,8 @@ class Loader:
     @serves("module.remove")
     def remove(self, call: Call, request: Remove) -> None:
         name = request.name
+        if self._put_off(call, name):
+            return
         if name in self._fixed:
             raise Error(f"module {name} can be reloaded, but not removed")
         if name in self._broker.modules:
@@ -114,6 +118,8 @@ class Loader:
     @serves("module.reload")
     def reload(self, call: Call, request: Reload) -> None:
         name = request.name
+        if self._put_off(call, name):
+            return
         if name not in self._loaded and not request.force:
             raise self._not_loaded(name)
         source = request.source or (self._loaded[name][0] if name in self._loaded else name)
@@ -134,6 +140,12 @@ class Loader:
                 self._broker.load(name, self._loaded[name][1])
 
         self._broker.reload(name, factory, done)
+
+    def _put_off(self, call: Call, name: str) -> bool:
+        """A module that is restarting looks as if it were not loaded, so the client must ask again."""
+        if restarting := name in self._broker.restarting:
+            call.deliver(Reply(error=f"module {name} is restarting", again=True))
+        return restarting
 
     def _not_loaded(self, name: str) -> Error:
         return Error(f"module {name} is not loaded{nearest(name, self._broker.modules)}")

@@ -112,3 +112,22 @@ def test_an_epilog_that_runs_on_a_node_is_not_cut_short_when_per_rank_is_switche
         restart_with(rig, epilog=stage(1) | {"per-rank": False})
         rig.wait(job, "free")
         assert [run.status for run in rig.checker.runs.values()] == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "answered", "loaded"),
+    [
+        ("load", "reload", [False, True], True),
+        ("reload", "reload", [True, True], True),
+        ("reload", "remove", [True, True], False),
+    ],
+)
+def test_two_requests_about_one_module_in_one_turn_act_as_if_one_came_later(first, second, answered, loaded):
+    with Rig() as rig:
+        bodies = {"load": {"source": "job-list"}}
+        replies = [
+            rig.send(f"module.{verb}", name="job-list", **bodies.get(verb, {})) for verb in (first, second)
+        ]
+        rig.run(2)
+        assert list(map(bool, replies)) == answered
+        assert ("job-list" in [module["name"] for module in rig.call("module.list")]) == loaded
