@@ -60,13 +60,13 @@ class Reports:
     @handles
     def on_snapshot(self, report: Snapshot) -> None:
         stream = self._streams.get(report.rank)
-        if stream is None or stream.inventory is not None:
+        if stream is None:
             return
         if report.incarnation > stream.incarnation:
             # It was issued by a module that failed before its commit, and the node heeds no lower one.
             self._last_incarnation = max(self._last_incarnation, report.incarnation)
             self._ask(report.rank)
-        elif report.incarnation == stream.incarnation:
+        elif report.incarnation == stream.incarnation and stream.inventory is None:
             self._accept(report.rank, stream, report.inventory)
 
     @handles

@@ -131,3 +131,15 @@ def test_two_requests_about_one_module_in_one_turn_act_as_if_one_came_later(firs
         rig.run(2)
         assert list(map(bool, replies)) == answered
         assert ("job-list" in [module["name"] for module in rig.call("module.list")]) == loaded
+
+
+def test_a_lost_gpu_is_noticed_though_the_resource_module_raised_after_asking_twice_for_the_inventory():
+    with Rig(nodes=2, gpus=2) as rig:
+        leader = rig.leader
+        leader.trap(2, lambda: leader.fail(leader.modules["resource"], InjectedError()))
+        leader.post(InventoryStale(1))
+        leader.post(InventoryStale(1))
+        rig.run(2)
+        rig.machines[1].gpus["GPU-1-0"] = False
+        rig.until(lambda: rig.checker.nodes[1].missing_gpus, 20)
+        rig.machines[1].gpus["GPU-1-0"] = True
