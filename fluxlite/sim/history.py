@@ -3,14 +3,13 @@
 This is written from the rules of a job's life, and shares no code with the job manager.
 """
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
 
 from fluxlite.formats import idset, jobid
 from fluxlite.formats.eventlog import Entry
-from fluxlite.formats.resource_set import Group, ResourceSet
+from fluxlite.formats.resource_set import ResourceSet
 
 INVARIANTS = {
     "I1": "resources are held until they are freed",
@@ -119,7 +118,7 @@ class History:
             case "priority":
                 return None if self.state == "SCHED" else self._move("PRIORITY", "SCHED")
             case "alloc":
-                attempt.resources = _resources(context["R"])
+                attempt.resources = ResourceSet.from_json(context["R"])
                 attempt.t_alloc, attempt.grant, attempt.held = time, context["grant"], attempt.resources.ranks
                 return self._move("SCHED", "RUN", "I4")
             case "start":
@@ -179,22 +178,6 @@ class History:
 
 def _if(broken: object, invariant: str, how: str) -> Fault | None:
     return (invariant, how) if broken else None
-
-
-def _resources(R: dict[str, Any]) -> ResourceSet:
-    return ResourceSet(
-        tuple(
-            _group(
-                each["rank"], each["children"]["core"], each["children"].get("gpu", ""), each.get("memory", 0)
-            )
-            for each in R["execution"]["R_lite"]
-        )
-    )
-
-
-@lru_cache(maxsize=1024)
-def _group(ranks: str, cores: str, gpus: str, memory: int) -> Group:
-    return Group(idset.to_mask(ranks), idset.to_mask(cores), idset.to_mask(gpus), int(memory))
 
 
 def _free(attempt: Attempt, time: float, ranks: int, awaited: str | None) -> Fault | None:
