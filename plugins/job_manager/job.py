@@ -47,6 +47,10 @@ class Allocation(msgspec.Struct, gc=False):
     cpu_time: float = 0.0
     max_rss: int = 0
 
+    @property
+    def given_back(self) -> int:
+        return self.resources.ranks & ~self.held
+
 
 class ImpossibleEntry(Exception):
     """A bug in the job manager."""

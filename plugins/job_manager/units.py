@@ -51,7 +51,7 @@ class UnitRun:
     def begin(self, ranks: int, *, resumed: bool, stopping: bool) -> None:
         nodes, allocation = self.manager.nodes, self.job.allocation
         assert allocation is not None
-        ranks &= nodes.real & ~(allocation.resources.ranks & ~allocation.held)
+        ranks &= nodes.real & ~allocation.given_back
         self.waiting = ranks & ~allocation.lost
         if self.is_epilog and not resumed:
             for rank in idset.members(ranks & allocation.lost):
@@ -73,7 +73,7 @@ class UnitRun:
         """
         allocation = self.job.allocation
         assert allocation is not None
-        if not (allocation.lost | allocation.resources.ranks & ~allocation.held) >> rank & 1:
+        if not (allocation.lost | allocation.given_back) >> rank & 1:
             self.waiting |= 1 << rank
             self.manager.nodes.want(rank, self)
 
