@@ -30,8 +30,8 @@ class Backlog:
         self._queues: dict[str, list[list[int]]] = {}  # No queue is empty, and no page.
 
     def add(self, request: Alloc) -> None:
-        if request.job in self.requests:
-            self.remove(request.job)
+        if request.job in self.requests:  # It keeps its entry there, or the dict would have to grow.
+            self._remove_key(self.requests[request.job])
         self.requests[request.job] = request
         key, pages = order(request), self._queues.get(request.line)
         if pages is None:
@@ -48,11 +48,14 @@ class Backlog:
 
     def remove(self, job: int) -> None:
         if (request := self.requests.pop(job, None)) is not None:
-            key, pages = order(request), self._queues[request.line]
-            at = bisect_left(pages, key, key=_last)
-            del pages[at][bisect_left(pages[at], key)]
-            if not pages[at]:
-                self._drop_page(request.line, at)
+            self._remove_key(request)
+
+    def _remove_key(self, request: Alloc) -> None:
+        key, pages = order(request), self._queues[request.line]
+        at = bisect_left(pages, key, key=_last)
+        del pages[at][bisect_left(pages[at], key)]
+        if not pages[at]:
+            self._drop_page(request.line, at)
 
     def pop(self, closed: Container[str]) -> Alloc | None:
         """Take out the first job of all the lines that are not `closed`."""

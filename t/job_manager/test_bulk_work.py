@@ -317,3 +317,11 @@ def test_the_job_manager_is_reloaded_over_many_turns_and_clients_ask_again(leade
     leader.hello(0, Key(ids[0], 1, TASKS))
     leader.end(ids[0])
     assert (outcomes, started(leader)) == ([None], ids[:2])
+
+
+def test_ids_differ_in_the_bits_by_which_a_dict_hashes_them(leader):
+    ids = []
+    for _ in range(50):
+        leader.advance(0.01)
+        ids += leader.submit_all(jobspec(), 2, urgency=0)["ids"]
+    assert ids == sorted(ids) and len({id % 128 for id in ids}) == 100

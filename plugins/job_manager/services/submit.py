@@ -29,6 +29,14 @@ TIME_SHIFT = 24  # An id is milliseconds since the instance began, and a counter
 _VALIDATE = events.Validate()
 
 
+def next_id(last_id: int, elapsed_s: float) -> int:
+    """The counter runs on from one millisecond to the next.
+
+    A dict hashes an integer by its low bits. If they began again at 0, all jobs would collide.
+    """
+    return max(last_id + 1, int(elapsed_s * 1000) << TIME_SHIFT | (last_id + 1) % (1 << TIME_SHIFT))
+
+
 class Submissions:
     def __init__(
         self,
@@ -79,7 +87,7 @@ class Submissions:
         store, self._possible = self._store, None
         self._table.settle()
         submit = events.Submit(call.userid, request.urgency, sum({FLAGS[flag] for flag in request.flags}))
-        first = max(store.last_id + 1, int((self._host.now() - self._epoch) * 1000) << TIME_SHIFT)
+        first = next_id(store.last_id, self._host.now() - self._epoch)
         ids = range(first, first + len(request.jobs))
         try:
             sweep = None if request.sweep is None else self._intake(call, request.sweep, ids)
