@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from fluxlite.broker.module import Module, handles
 from fluxlite.broker.module_context import Host
@@ -38,9 +38,9 @@ class FakeNodes:
     def processes(self) -> list[Process]:
         return [process for on_ranks in self.known.values() for process in on_ranks.values()]
 
-    def send_hellos(self) -> None:
-        processes = self.processes()
-        for rank in range(self.host.place.size):
+    def send_hellos(self, ranks: Sequence[int]) -> None:
+        processes = [each for each in self.processes() if each.rank in ranks]
+        for rank in ranks:
             self.host.send(NodeHello(rank, "boot", [each.key for each in processes if each.rank == rank]))
         for process in processes:
             for report in process.reports:
@@ -50,6 +50,8 @@ class FakeNodes:
         key = getattr(command, "key", None)
         process = self.known.get(key, {}).get(rank) if key else None
         match command, process:
+            case protocol.AskHello(), _:
+                self.send_hellos([rank])
             case protocol.Run(key, work), None:
                 self._start(Process(rank, key, work))
             case protocol.Stop(key), None:
@@ -120,7 +122,7 @@ class JobExec(Module):
 
     @handles
     def hello(self, command: protocol.AskHello) -> None:
-        self._nodes.send_hellos()
+        self._nodes.send_hellos(range(self.host.place.size))
 
     @handles
     def run(self, command: protocol.Run) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Container, Iterable, Iterator
 from functools import cache
 
 from fluxlite.broker.call import Call
+from fluxlite.broker.core import Broker
 from fluxlite.formats.jobid import f58
 from fluxlite.sim.checks.check import Check
-from fluxlite.sim.cluster.broker import SimBroker
 from fluxlite.sim.eventlogs.history import Violation
 
 OURS = "fluxlite.plugins.", "fluxlite.messages.", "fluxlite.broker.overlay."
@@ -24,7 +24,7 @@ def _fields(kind: type) -> tuple[str, ...] | None:
     return tuple(name for each in kind.__mro__ for name in vars(each).get("__slots__", ()))
 
 
-def _remembered(roots: Iterable[object], jobs: Container[int]) -> Iterator[tuple[str, int]]:
+def remembered(roots: Iterable[object], jobs: Container[int]) -> Iterator[tuple[str, int]]:
     """Each attribute with a collection that names one of the jobs, or has a request or a count above 0."""
     todo: list[tuple[str, object, bool]] = [("", root, False) for root in roots]
     seen = set()
@@ -52,7 +52,7 @@ def _remembered(roots: Iterable[object], jobs: Container[int]) -> Iterator[tuple
                         todo.append((where if is_id else place, getattr(value, name, None), is_id))
 
 
-def _parts(broker: SimBroker) -> Iterator[object]:
+def parts_of(broker: Broker) -> Iterator[object]:
     yield from (host.module for host in broker.modules.values())
     yield from (getattr(service.method, "__self__", None) for service in broker.services.values())
 
@@ -64,7 +64,7 @@ class Leftovers(Check):
         # A few ids could pass for a count, or for so many GiB.
         jobs = {id for id in self.record.audit.jobs if id % (1 << 30) >= 1 << 16}
         for machine in self.world.machines:
-            for where, job in _remembered(_parts(machine.broker) if machine.broker else (), jobs):
+            for where, job in remembered(parts_of(machine.broker) if machine.broker else (), jobs):
                 what = f"job {f58(job)}" if job else "a request or a count"
                 yield Violation("tidy", f"{where} on rank {machine.rank} still has {what}", (job,))
         for module, key, value in self.world.disk.database.execute("SELECT module, key, value FROM state"):
