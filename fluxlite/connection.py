@@ -130,8 +130,11 @@ class Connection:
         self, topic: str, body: object = None, payload: bytes = b"", timeout_s: float | None = None
     ) -> Any:
         """Send a request and return its result. Raises `Error` if refused, or `TimeoutError`."""
+        return self.result_of(self._queue(topic, body, payload), timeout_s)
+
+    def result_of(self, request: int, timeout_s: float | None = None) -> Any:
+        """As `call`, for a request that has been sent."""
         deadline = _deadline(timeout_s)
-        request = self._queue(topic, body, payload)
         try:
             while (reply := self._next_reply(deadline)).id != request:
                 self._early.append(reply)

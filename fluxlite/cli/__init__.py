@@ -8,6 +8,7 @@ No command imports another: what they share is in this folder, `submit/` and `ou
 `fluxlite/light_typing.py` says why a few imports are put off.
 """
 
+import atexit
 import gc
 import io
 import os
@@ -17,6 +18,7 @@ from fluxlite.cli.parser import Parser, UsageError
 from fluxlite.errors import Error, require_linux
 from fluxlite.formats.text import nearest, printable
 from fluxlite.installation import SLURM_COMMANDS
+from fluxlite.light_typing import NoReturn
 
 _LONG_OPTIONS = {"--parent": "p", "--root": "r", "--verbose": "v"}
 _ALIASES = {
@@ -70,7 +72,23 @@ def _split(words: list[str]) -> tuple[str, str, list[str]]:
     return letters, "help", []
 
 
-def main() -> int:
+def main() -> NoReturn:
+    status = None
+
+    @atexit.register  # First, so that it runs after the handlers of whatever the command imports.
+    def skip_teardown() -> None:
+        """Python would free every module before it exits, which is a twentieth of a short command's time."""
+        if status == 0:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(0)
+
+    status = _run_command()
+    gc.freeze()  # Or, where it does free them, it would look through them all for garbage first.
+    sys.exit(status)
+
+
+def _run_command() -> int:
     name = "fluxlite"
     _open_standard_streams()
     try:
@@ -93,7 +111,6 @@ def main() -> int:
         name = args.prog
         status: int | None = args.main(args)
         sys.stdout.flush()
-        gc.freeze()  # Or a tenth of a short command's time goes on collecting modules at exit.
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python would complain as it flushes at exit.
         return 141

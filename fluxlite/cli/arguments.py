@@ -48,7 +48,8 @@ def id_fields() -> dict[str, Callable[[Any], object]]:
         return lambda row: jobid.encode(row["id"], form)
 
     fields = {f"id.{form}": spelled(form) for form in jobid.FORMS}
-    return fields | {"id": itemgetter("id"), "id.dec": itemgetter("id"), "id.f58": lambda row: f58(row["id"])}
+    fields["id"] = fields["id.dec"] = itemgetter("id")
+    return fields | {"id.f58": lambda row: jobid.f58(row["id"], _ASCII)}
 
 
 def userid(text: str | None) -> int | None:

@@ -35,18 +35,24 @@ def list_jobs(
     """The first `count` jobs that pass the filters of job-list.list, and then `keep`."""
     names = ("id", *columns)
     found: dict[int, Job] = {}
-    cursor = None
-    while count is None or len(found) < count:
+
+    def ask(cursor: object) -> int:
         limit = PAGE_ROWS if count is None or keep else min(count - len(found), PAGE_ROWS)
-        page = connection.call(
-            "job-list.list", {"columns": columns, "limit": limit, "cursor": cursor, **filters}
-        )
+        body = {"columns": columns, "limit": limit, "cursor": cursor, **filters}
+        return connection.send("job-list.list", body)
+
+    cursor = ahead = None
+    while count is None or len(found) < count:
+        page = connection.result_of(ahead or ask(cursor))
+        cursor = page["cursor"]
+        if count is None and cursor is not None:
+            ahead = ask(cursor)  # The broker reads that page while we take this one in.
         for row in page["rows"]:
             job = dict(zip(names, row, strict=True))
             if keep is None or keep(job):
                 found.pop(row[0], None)  # It has moved on since an earlier page.
                 found[row[0]] = job
-        if (cursor := page["cursor"]) is None:
+        if cursor is None:
             break
     return list(found.values())[:count]
 

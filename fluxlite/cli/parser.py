@@ -13,6 +13,9 @@ Main = Callable[[argparse.Namespace], int | None]
 
 _MANY_WORDS = 100
 
+# `_reworded` reads argparse's messages in English, and looking for translations would take over 1 ms.
+vars(argparse)["_"] = lambda message: message
+
 
 class UsageError(Error):
     """A wrong command line that only the command can see. It exits with 2, as argparse does."""

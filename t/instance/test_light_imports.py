@@ -62,3 +62,21 @@ def test_a_command_that_starts_no_broker_does_not_import_trio(command, tmp_path)
     ).stderr
     assert "fluxlite.cli" in imports
     assert "trio" not in imports.split()
+
+
+def test_a_command_that_succeeds_runs_exit_handlers_and_then_skips_pythons_teardown(tmp_path):
+    program = """if True:
+        import atexit, sys
+        from fluxlite import cli
+        from fluxlite.cli.commands import version
+
+        class Kept:
+            def __del__(self):
+                print("torn down")
+
+        kept = Kept()
+        version.main = lambda args: atexit.register(print, "handled", end="") and None
+        sys.argv[1:] = ["version"]
+        cli.main()
+    """
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "handled"

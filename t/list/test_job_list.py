@@ -1,5 +1,7 @@
 """job-list on a virtual broker. The tests write the rows, as the job manager would."""
 
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -60,7 +62,8 @@ class Instance(VirtualBroker):
         self.turn()
 
     def ids(self, count=None, **filters):
-        return [job["id"] for job in list_jobs(self, [], count, **filters)]
+        connection = SimpleNamespace(send=self.call, result_of=lambda result: result)
+        return [job["id"] for job in list_jobs(connection, [], count, **filters)]
 
     def steps(self, action):
         """How much work SQLite does, in hundreds of instructions."""

@@ -90,6 +90,8 @@ class _Column:
             return self._cells(values, header)
         distinct = list(dict.fromkeys(values))
         cells = self._cells(distinct, header)
+        if len(distinct) == len(values):
+            return cells
         written = dict(zip(distinct, cells[header:], strict=True))
         return [*cells[:header], *map(written.__getitem__, values)]
 
