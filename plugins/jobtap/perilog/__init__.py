@@ -90,11 +90,12 @@ class Perilog(Plugin):
             first = next(iter(faults.values()))
             note = ": ".join(filter(None, [step.identifier, first.note or f"it {_cause(first)}"]))
             hold.finish(first.status or EXIT_FAILURE, note, sorted(faults))
-            if plan.kind == "epilog" and not step.last:
-                self.failed.setdefault(job.id, {})[name] = format_idset(sorted(faults))
-                self.instance.save("failed", self.failed)
         else:
             hold.finish()
+        unmet = job.ranks if hold.cancelled and hold.status else sorted(faults)  # It may be half done on any.
+        if unmet and plan.kind == "epilog" and not step.last:
+            self.failed.setdefault(job.id, {})[name] = format_idset(unmet)
+            self.instance.save("failed", self.failed)
         self.advance(job, plan)
 
     @on("job.event.epilog-finish")
