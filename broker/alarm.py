@@ -17,12 +17,13 @@ class Alarm:
         self._timer: Timer | None = None
 
     def ring_by(self, time: float) -> None:
-        """Call back at this time on the instance's clock, unless that is due sooner."""
+        """Call back at this time on the instance's clock, unless that is due sooner or the clock is set."""
         if time < self._time:
             if self._timer is not None:
                 self._timer.cancel()
             self._time = time
             self._timer = self._host.call_later(max(time - self._host.now(), LEAST_DELAY_S), self._ring)
+            self._timer.is_alarm = True
 
     def _ring(self) -> None:
         self._time, self._timer = math.inf, None

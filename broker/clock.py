@@ -45,6 +45,10 @@ class InstanceClock:
     def setting(self) -> Setting:
         return Setting(self._boot, self._offset_s, self._ahead_s)
 
+    @property
+    def is_slow(self) -> bool:
+        return self._slow_since < math.inf
+
     def now(self) -> float:
         since_boot = self._since_boot()
         if since_boot < self._slow_since:
@@ -57,7 +61,7 @@ class InstanceClock:
     def review(self, is_idle: Callable[[], bool]) -> bool:
         """Compare with the time of day. True if `setting` has changed, and must be stored again."""
         time_of_day, since_boot = self._time_of_day(), self._since_boot()
-        was_slow = self._slow_since < math.inf
+        was_slow = self.is_slow
         if was_slow:
             self._offset_s, self._slow_since = self._slowed_offset_s(since_boot), math.inf
         ahead_s = since_boot + self._offset_s - time_of_day
@@ -72,8 +76,7 @@ class InstanceClock:
                 return True
             if ahead_s > TOLERANCE_S / 100:
                 self._slow_since, self._least_offset_s = since_boot, time_of_day - since_boot
-        is_slow = self._slow_since < math.inf
-        changed = abs(ahead_s - before) > TOLERANCE_S or (was_slow and not is_slow)
+        changed = abs(ahead_s - before) > TOLERANCE_S or (was_slow and not self.is_slow)
         if changed:
             self._ahead_s = ahead_s if abs(ahead_s) >= TOLERANCE_S else 0.0
         return changed

@@ -94,6 +94,7 @@ class Broker:
     def _review_clock(self) -> None:
         if not self.clock.review(self._is_idle):
             return
+        self.timers.ring_alarms()
         setting = self.clock.setting
         if self.place.persistent and not self.place.rank:
             self.own.save("clock", setting)
@@ -332,7 +333,7 @@ class Broker:
         while True:
             while self.step():
                 pass
-            if self._clock_differs:  # It may be running slow, and a job may just have started.
+            if self.clock.is_slow:  # A job may just have started.
                 self._review_clock()
             if not self.commit() or not self.busy:
                 break

@@ -15,7 +15,7 @@ class Owner(Protocol):
 
 
 class Timer:
-    __slots__ = ("_timers", "args", "callback", "host")
+    __slots__ = ("_timers", "args", "callback", "host", "is_alarm")
 
     def __init__(
         self, timers: "Timers", host: Owner, callback: Callable[..., object], args: tuple[object, ...]
@@ -24,6 +24,7 @@ class Timer:
         self.host = host
         self.callback: Callable[..., object] | None = callback
         self.args = args
+        self.is_alarm = False  # It stands for a time on the instance's clock.
 
     def cancel(self) -> None:
         """Harmless if the timer has fired or was cancelled."""
@@ -52,6 +53,11 @@ class Timers:
             self._heap[:] = [entry for entry in self._heap if entry[2].callback is not None]
             heapq.heapify(self._heap)
             self._cancelled = 0
+
+    def ring_alarms(self) -> None:
+        """The instance's clock may have jumped past their times."""
+        self._heap[:] = [(-math.inf if timer.is_alarm else due, n, timer) for due, n, timer in self._heap]
+        heapq.heapify(self._heap)
 
     @property
     def next_due(self) -> float:
