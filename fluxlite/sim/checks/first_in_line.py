@@ -160,7 +160,13 @@ class FirstInLine(Check):
         victims = self._preemptible(head, SEARCH_S)
         if not victims or capacity.reservations or "Clocks" in self.world.scenario.features:
             return False
-        return capacity.fits(head, [each.resources for each in self.holdings() if each not in victims], None)
+        if self.world.clock.now < self._changed_at + SEARCH_S:
+            return False
+        holdings, leaving = self.holdings(), self._are_being_stopped()
+        staying = [each.resources for each in holdings if each.grant not in leaving]
+        if leaving and capacity.fits(head, staying, None):
+            return False  # The victims of another job will leave it enough.
+        return capacity.fits(head, [each.resources for each in holdings if each not in victims], None)
 
     def _check_waiting(
         self, leader: SimBroker, capacity: Capacity, head: Alloc, second: Alloc | None
