@@ -5,6 +5,7 @@ grows by more than a quarter. The second client runs `fluxlite jobs --filter=run
 """
 
 import argparse
+import json
 import resource
 import subprocess
 import time
@@ -18,7 +19,7 @@ import fluxlite
 MOST_SLOWDOWN = 5.0
 MOST_GROWTH = 0.25
 
-# In order. $LAST is the newest job, which waits behind all the others.
+# In order. $LAST is the newest job, which waits behind all the others, and those are the sweep $SWEEP.
 COMMANDS = f"""
 fluxlite jobs
 fluxlite job stats
@@ -35,13 +36,30 @@ fluxlite resource label 0 fast
 fluxlite queue stop
 fluxlite queue start
 fluxlite submit --dependency=singleton --job-name=one {SIMULATED} true
-fluxlite config reload
+fluxlite job submit $TMP/lists.json
+fluxlite update $(fluxlite job last) duration=1h
+fluxlite sweep limit $SWEEP 10
+fluxlite sweep limit $SWEEP 0
+fluxlite reservation create --start=+1h --duration=1h --ranks=0 repairs
+fluxlite reservation delete repairs
+fluxlite config get | fluxlite config load
+fluxlite config set pools.licences.total 4
+fluxlite resource set-pool licences 2
 fluxlite jobtap load alloc-check
 fluxlite jobtap load priority-default
 fluxlite jobtap load dependency-after
 fluxlite jobtap load user-limits jobs=1
 fluxlite jobtap remove user-limits
+fluxlite jobtap load user-limits jobs=2
+fluxlite jobtap remove user-limits
 fluxlite jobtap load fair-share
+fluxlite jobtap remove fair-share
+fluxlite config set priority.weights.age 1000
+fluxlite config set banks.all.users '["*"]'
+fluxlite config set banks.all.max-running-jobs 1
+fluxlite banks
+fluxlite usage
+fluxlite config reload
 fluxlite module reload sched-fluxion
 fluxlite module reload resource
 fluxlite module reload job-list
@@ -87,6 +105,13 @@ class Leader:
         return slowest, self.client.call("stopwatch.lap"), self.memory("VmHWM") / before - 1
 
 
+def write_bulky_jobspec(flux: Instance, path: Path) -> None:
+    """15 MB of empty lists."""
+    jobspec = json.loads(flux("submit", "--dry-run", SIMULATED, "true"))
+    jobspec["attributes"]["user"] = {"lists": [[]] * 5_000_000}
+    path.write_text(json.dumps(jobspec, separators=(",", ":")))
+
+
 def children_cpu_s() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
@@ -97,22 +122,25 @@ def main() -> int:
     parser.add_argument(
         "--cpu", action="store_true", help="on a loaded machine: judge by the longest turn's CPU"
     )
-    parser.add_argument("-k", default="", metavar="WORD", help="run only the commands with this word")
+    parser.add_argument("-k", action="append", metavar="WORD", help="run only the commands with such a word")
     args = parser.parse_args()
     failed = False
     with instance("fluxlite", *fake_nodes(1), f"--conf=limits.active-jobs={args.jobs + 9}") as flux:
         leader = Leader(flux)
+        write_bulky_jobspec(flux, Path(leader.env["TMP"], "lists.json"))
         flux("submit", "-N1", "-x", "--setattr=system.exec.test.run_duration=1d", "true")
         flux("submit", f"--cc=3-{args.jobs}", "--quiet", "--setattr=system.exec.test.run_duration=1d", "true")
+        leader.env["SWEEP"] = flux("job", "last").strip()
         leader.env["LAST"] = flux("submit", SIMULATED, "true").strip()
         began = children_cpu_s()
         idle_s = median(leader.probe() for _ in range(9))
         idle_cpu_s = (children_cpu_s() - began) / 9
         print(
-            f"Idle, the second client takes {1000 * idle_s:.0f} ms, and {1000 * idle_cpu_s:.0f} ms of CPU.\n"
+            f"Idle, the second client takes {1000 * idle_s:.0f} ms, and {1000 * idle_cpu_s:.0f} ms of CPU."
+            f" The leader has {leader.memory('VmRSS') / 1000:.0f} MB.\n"
         )
         print("| Command | Takes | Second client | Longest turn, CPU | Memory | |\n|---|--:|--:|--:|--:|---|")
-        for command in [command for command in COMMANDS if args.k in command]:
+        for command in [each for each in COMMANDS if any(word in each for word in args.k or [""])]:
             began = time.monotonic()
             slowest_s, turn_s, growth = leader.measure(command, 0.5 if args.cpu else 0.02)
             slowdown = 1 + turn_s / idle_cpu_s if args.cpu else slowest_s / idle_s

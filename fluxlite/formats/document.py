@@ -35,14 +35,14 @@ _encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circul
 
 def parse_json(text: bytes, *, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH) -> Any:
     """Read JSON in UTF-8, within limits."""
-    _check_size(text, max_bytes)
-    return _load_json(_decode(text, "utf-8"), max_depth)
+    check_size(text, max_bytes)
+    return _load_json(decode(text, "utf-8"), max_depth)
 
 
 def parse(text: bytes, *, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH) -> Any:
     """Read JSON or YAML as an editor may have saved it. The result holds only what JSON can."""
-    _check_size(text, max_bytes)
-    source = _decode(text, "utf-8-sig")
+    check_size(text, max_bytes)
+    source = decode(text, "utf-8-sig")
     try:
         return _load_json(source, max_depth)
     except _NotJson as error:
@@ -60,28 +60,33 @@ def parse(text: bytes, *, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH
     return document
 
 
+def may_have_more_values(text: bytes, most: int) -> bool:
+    """Quicker than `has_more_values`, since it counts what strings hold too."""
+    return len(text) > most and _marks(text) > most
+
+
+def _marks(text: bytes) -> int:
+    """Every value follows one of these."""
+    return text.count(b",") + text.count(b"[") + text.count(b"{")
+
+
 def has_more_values(text: bytes, most: int) -> bool:
     """Whether JSON holds over so many values, roughly. Parsed, each can take twenty times its size."""
-
-    def marks(text: bytes) -> int:
-        """Every value follows one of these."""
-        return text.count(b",") + text.count(b"[") + text.count(b"{")
-
-    if len(text) <= most or marks(text) <= most:
+    if not may_have_more_values(text, most):
         return False
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     if unescaped.count(b'"') > 4 * most:
         return True
     no_strings = b"0".join(unescaped.split(b'"')[::2])
-    return marks(no_strings) - no_strings.count(b"[]") - no_strings.count(b"{}") > most
+    return _marks(no_strings) - no_strings.count(b"[]") - no_strings.count(b"{}") > most
 
 
-def _check_size(text: bytes, max_bytes: int) -> None:
+def check_size(text: bytes, max_bytes: int) -> None:
     if len(text) > max_bytes:
         raise FormatError(f"the document is larger than the limit of {size.encode(max_bytes)}")
 
 
-def _decode(text: bytes, encoding: str) -> str:
+def decode(text: bytes, encoding: str) -> str:
     try:
         return text.decode(encoding)
     except UnicodeDecodeError as error:
@@ -95,7 +100,7 @@ def _load_json(source: str, max_depth: int) -> Any:
         why = error.msg.removesuffix(" at").removesuffix(" starting").lower()
         raise _NotJson(f"invalid JSON at line {error.lineno}, column {error.colno}: {why}") from None
     except RecursionError:
-        raise _too_deep(max_depth) from None
+        raise too_deep(max_depth) from None
     except FormatError:
         raise
     except ValueError:
@@ -116,10 +121,10 @@ def _check_depth(document: object, max_depth: int) -> None:
         ]
         if not level:
             return
-    raise _too_deep(max_depth)
+    raise too_deep(max_depth)
 
 
-def _too_deep(max_depth: int) -> FormatError:
+def too_deep(max_depth: int) -> FormatError:
     return FormatError(f"the document is nested deeper than the limit of {max_depth}")
 
 
@@ -140,7 +145,7 @@ def updated(document: Mapping[str, Any], changes: Mapping[str, object]) -> dict[
     for path, value in changes.items():
         *steps, last = path.split(".")
         if len(steps) >= MAX_DEPTH:
-            raise _too_deep(MAX_DEPTH)
+            raise too_deep(MAX_DEPTH)
         parent: Any = result
         for step in steps:
             key = _key(parent, step, path)

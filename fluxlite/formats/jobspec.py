@@ -170,6 +170,9 @@ class _System(Struct, rename="kebab"):
     alloc_bypass: dict[Any, Any] | UnsetType = UNSET
 
 
+SYSTEM_KEYS = frozenset(_System.__struct_encode_fields__)  # Any other is for a plugin.
+
+
 class _Attributes(Struct, forbid_unknown_fields=True):
     system: _System
     user: dict[Any, Any] | None = None

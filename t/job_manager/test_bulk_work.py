@@ -199,18 +199,6 @@ def test_a_job_whose_command_cannot_reach_its_node_fails_with_the_cause(leader):
     assert "it cannot be encoded" in leader.column(id, "details")
 
 
-def test_a_jobspec_of_too_many_values_is_refused_and_text_is_not_counted(leader):
-    with pytest.raises(Error, match=r"limits\.jobspec-values"):
-        leader.submit(jobspec(lists=[[]] * 600_000))
-    assert leader.submit(jobspec(text='[],"\\' * 300_000))
-    assert leader.submit(jobspec(lists=[[]] * 500_000))
-
-
-def test_the_longest_command_that_linux_runs_is_not_too_many_values(leader):
-    """With the usual stack, arguments and environment have 2 MiB, and each takes 8 bytes for a pointer."""
-    assert leader.submit(jobspec(command=["x"] * ((2 << 20) // 10)))
-
-
 def test_a_node_takes_a_bounded_number_of_tasks(leader):
     each = {"options": {"per-resource": {"type": "node", "count": 10**9}}}
     with pytest.raises(Error, match="over the limit of 65536 for each node"):

@@ -73,7 +73,7 @@ class JobspecUpdates:
         if job.fatal:
             return
         try:
-            jobspec = self._store.jobspec(job)
+            jobspec = self._store.jobspec_to_change(job, changes)
             summary, event = jobspec_checks.revise(jobspec, changes)
             if document.dump(document.updated(jobspec, event.values)) == document.dump(jobspec):
                 return

@@ -477,7 +477,8 @@ class JobView(msgspec.Struct, frozen=True):
         elif dispatcher.consulted_on != "job.create":
             raise Error("update_jobspec may not be called during job.validate: use job.create")
         elif changes:
-            summary, event = jobspec_checks.revise(self._backend.store.jobspec(self._job), dict(changes))
+            jobspec = self._backend.store.jobspec_to_change(self._job, changes)
+            summary, event = jobspec_checks.revise(jobspec, dict(changes))
             self._backend.table.update(self._job, summary, event)
 
     def set_resources(self, resources: ResourceSet) -> None:

@@ -113,7 +113,8 @@ class Control:
                 )
         for path, value in request.changes.items():
             self._dispatcher.permit_update(job, path, value)
-        summary, event = jobspec_checks.revise(self._store.jobspec(job), request.changes)
+        jobspec = self._store.jobspec_to_change(job, request.changes)
+        summary, event = jobspec_checks.revise(jobspec, request.changes)
         if summary.queue != job.summary.queue:
             self._queues.check_open(summary.queue)
         if job.state in PENDING:

@@ -1,7 +1,7 @@
 """Taking jobs in. A job is checked, and stored whole in one transaction, before its id is returned."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any
 
 from fluxlite.broker.call import Call
@@ -16,7 +16,9 @@ from fluxlite.plugins.job_manager.jobtap.dispatch import Dispatcher
 from fluxlite.plugins.job_manager.model import events
 from fluxlite.plugins.job_manager.model.job import DEFAULT_URGENCY, Job
 from fluxlite.plugins.job_manager.model.jobspec_checks import MOST_DEPENDENCIES, check_bounds, check_jobspec
+from fluxlite.plugins.job_manager.model.outline import Outline
 from fluxlite.plugins.job_manager.requests import Submit, Submitted, SweepPart
+from fluxlite.plugins.job_manager.services.bulky_submissions import invalid, outline_all
 from fluxlite.plugins.job_manager.services.jobspec_template import JobspecTemplate
 from fluxlite.plugins.job_manager.services.sweep_intake import SweepIntake
 from fluxlite.plugins.job_manager.store.jobs import JobStore
@@ -64,26 +66,38 @@ class Submissions:
 
     @serves("job-manager.submit", guests=True)
     def submit(self, call: Call, request: Submit) -> None:
-        call.reply(self._submissions.find(call.userid, request.token) or self._take(call, request))
-
-    def _take(self, call: Call, request: Submit) -> Submitted:
-        if self._host.journal_trouble:
-            raise Error(self._host.journal_trouble)
+        if earlier := self._submissions.find(call.userid, request.token):
+            call.reply(earlier)
+            return
         if not call.is_owner and request.urgency > DEFAULT_URGENCY:
             raise Error(
                 f"permission denied: only the instance's owner may set urgency above {DEFAULT_URGENCY}"
             )
         if not call.is_owner and "novalidate" in request.flags:
             raise Error("permission denied: only the instance's owner may set the flag novalidate")
-        if document.has_more_values(call.payload, most := self._host.config.limits.jobspec_values):
-            raise Error(
-                f"the jobspec is over the limit of {most} values: keep so much data in a file or in one"
-                " string, or have the instance's owner raise limits.jobspec-values"
-            )
         lines = call.payload.split(b"\n", 2 * len(request.jobs))
         if any(max(jobspec, environment) >= len(lines) for jobspec, environment, _ in request.jobs):
             raise Error("a job names a document that the request lacks")
+        if document.may_have_more_values(call.payload, self._host.config.limits.jobspec_values):
+            steps = self._submit_bulky(call, request, lines)
+            call.on_abandon = steps.close  # Its payload then no longer counts against its user.
+            self._host.in_slices(steps)
+        else:
+            call.reply(self._take(call, request, lines, {}))
 
+    def _submit_bulky(self, call: Call, request: Submit, lines: list[bytes]) -> Generator[int, None, None]:
+        try:
+            outlines = yield from outline_all(lines, request, self._host.config.limits)
+            earlier = self._submissions.find(call.userid, request.token)
+            call.reply(earlier or self._take(call, request, lines, outlines))
+        except Error as error:
+            call.refuse(str(error).encode(errors="backslashreplace").decode())
+
+    def _take(
+        self, call: Call, request: Submit, lines: list[bytes], outlines: dict[int, Outline]
+    ) -> Submitted:
+        if self._host.journal_trouble:
+            raise Error(self._host.journal_trouble)
         store, self._possible = self._store, None
         self._table.settle()
         submit = events.Submit(call.userid, request.urgency, sum({FLAGS[flag] for flag in request.flags}))
@@ -102,7 +116,7 @@ class Submissions:
             for id, (jobspec_line, environment_line, cc) in enumerate(request.jobs, first):
                 store.last_id = id
                 if jobspec_line not in jobspecs:
-                    if len(jobspecs) == 1:  # There is a second, so this may be a sweep.
+                    if len(jobspecs) == 1 and not outlines:  # There is a second, so this may be a sweep.
                         ((line, model),) = jobspecs.items()
                         template = JobspecTemplate(
                             json.loads(lines[line]), json.loads(model.text), model.summary
@@ -110,6 +124,8 @@ class Submissions:
                     jobspecs[jobspec_line] = jobspec = self._check_jobspec(
                         id, lines[jobspec_line], template, call.userid
                     )
+                    if outlines:
+                        jobspec.text = outlines[jobspec_line].filled(jobspec.text)
                     store.offer_document("jobspecs", id, jobspec.text)
                 if environment_line not in environments:
                     check_environment(self._parse(lines[environment_line], "environment"))
@@ -137,8 +153,7 @@ class Submissions:
         try:
             return document.parse_json(text, max_bytes=limits.jobspec_size, max_depth=limits.jobspec_depth)
         except Error as error:
-            limit = " (see limits.jobspec-size and limits.jobspec-depth)" if "limit" in str(error) else ""
-            raise Error(f"invalid {what}: {error}{limit}") from None
+            raise invalid(what, error) from None
 
     def _check_jobspec(
         self, id: int, text: bytes, template: JobspecTemplate | None, userid: int

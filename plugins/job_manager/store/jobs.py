@@ -1,7 +1,7 @@
 """Jobs in the journal. The tables are described in schema.py."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import lru_cache, partial
 from typing import Any, Literal, get_args
 from zlib import crc32
@@ -15,6 +15,7 @@ from fluxlite.formats.jobspec import Summary, summarize
 from fluxlite.messages.jobs import Committed, Details, State
 from fluxlite.plugins.job_manager.model import events
 from fluxlite.plugins.job_manager.model.job import Entry, Job
+from fluxlite.plugins.job_manager.model.outline import Outline
 from fluxlite.plugins.job_manager.store.tails import Tails
 
 Documents = Literal["jobspecs", "environments"]
@@ -220,15 +221,20 @@ class JobStore:
     def jobspec_text(self, job: Job) -> bytes:
         """Without the environment that the job shares."""
         text = self.document("jobspecs", job.jobspec_id)
-        return document.dump(document.updated(_parse(text), job.updates)) if job.updates else text
+        if not job.updates:
+            return text
+        outline = Outline(text, job.updates)
+        return outline.filled(document.dump(document.updated(outline.parsed(), job.updates)))
 
     def jobspec_maker(self, job: Job) -> Callable[[], dict[str, Any]]:
         """Each call makes a new copy of the whole jobspec, as it is now."""
         environment = self.document("environments", job.environment_id)
         return partial(document.assemble, self.jobspec_text(job), environment, job.cc)
 
-    def jobspec(self, job: Job) -> dict[str, Any]:
-        return self.jobspec_maker(job)()
+    def jobspec_to_change(self, job: Job, paths: Collection[str]) -> dict[str, Any]:
+        """An outline, which is enough to check changes to these paths."""
+        environment = self.document("environments", job.environment_id)
+        return document.assemble(Outline(self.jobspec_text(job), paths).text, environment, job.cc)
 
     def _read_document(self, table: Documents, id: int) -> bytes:
         for text, stored in self._host.query(f"SELECT text, checksum FROM {table} WHERE id = ?", (id,)):
@@ -237,7 +243,7 @@ class JobStore:
         raise self._host.damaged(f"the {table[:-1]} that came with job {jobid.f58(id)} is lost")
 
     def _summary(self, jobspec_id: int) -> Summary:
-        return summarize(_parse(self.document("jobspecs", jobspec_id)))
+        return summarize(Outline(self.document("jobspecs", jobspec_id)).parsed())
 
     def _fold(
         self,
@@ -262,17 +268,12 @@ class JobStore:
             self.add_eventlog(error, job)
             raise
         if job.updates:
-            job.summary = summarize(_parse(self.jobspec_text(job)))
+            job.summary = summarize(Outline(self.jobspec_text(job)).parsed())
         return job
 
 
 def _checksum(job: Job, eventlog: bytes) -> int:
     return checksum(f"{job.id} {job.jobspec_id} {job.environment_id} {job.cc or ''}", eventlog)
-
-
-def _parse(stored: bytes) -> Any:
-    """The limits that held at submission may have been higher than today's."""
-    return document.parse_json(stored, max_bytes=len(stored), max_depth=len(stored))
 
 
 def _row(job: Job, entries: str, ended: int) -> tuple[object, ...]:
