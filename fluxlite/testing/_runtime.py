@@ -72,6 +72,14 @@ class TaskRuntime(VirtualRuntime):
         quiet.set()
 
     @property
+    def has_work(self) -> bool:
+        """Whether a task can go on, leaving aside those that wait for something outside."""
+        if self._nursery is None:
+            return False
+        statistics = trio.lowlevel.current_statistics()
+        return bool(statistics.tasks_runnable or statistics.seconds_to_next_deadline <= 0)
+
+    @property
     def next_deadline_in_s(self) -> float:
         return (
             math.inf if self._nursery is None else trio.lowlevel.current_statistics().seconds_to_next_deadline

@@ -43,7 +43,8 @@ class Tasks:
         if runtime is None:
             return
         runtime.jump(max(now - runtime.clock, 0.0))
-        runtime.run_tasks()
+        if runtime.has_work:
+            runtime.run_tasks()
         due = now + max(runtime.next_deadline_in_s, 0.0) + RESOLUTION_S
         if self._timer_due <= now or due < self._timer_due - RESOLUTION_S:
             self._timer_due = due
