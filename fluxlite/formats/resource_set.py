@@ -165,9 +165,12 @@ class ResourceSet:
 
     def timed(self, starttime: float, expiration: float) -> ResourceSet:
         """Return the same resources, valid between other times."""
-        return ResourceSet(
-            self.groups, self.nodelist, self.properties, starttime, expiration, self.pools, self.gpu_shares
-        )
+        new = ResourceSet.__new__(ResourceSet)  # Every job comes here, and need not be counted again.
+        new.starttime, new.expiration = starttime, expiration
+        new.groups, new.pools, new.gpu_shares = self.groups, self.pools, self.gpu_shares
+        new.ranks, new.nodelist, new.properties = self.ranks, self.nodelist, self.properties
+        new.nnodes, new.ncores, new.ngpus = self.nnodes, self.ncores, self.ngpus
+        return new
 
     def __eq__(self, other: object) -> bool:
         """Sets are equal however their ranks are parted into groups."""
@@ -195,13 +198,7 @@ class ResourceSet:
 
     def encode(self, write_time: Callable[[float], str] = repr) -> bytes:
         """Write R as compact JSON. Every job pays for this, so the text is put together directly."""
-        entries = ",".join(
-            [
-                f'{{"rank":"{idset.from_mask(ranks)}",{_contents(cores, gpus, memory)}}}'
-                for ranks, cores, gpus, memory in self.groups
-                if ranks
-            ]
-        )
+        entries = ",".join(filter(None, map(_encode_group, self.groups)))
         nodelist = encode_basestring_ascii(self.nodelist) if self.nodelist else ""
         properties = ""
         if self.properties and (held := self._properties_on(self.ranks)):
@@ -246,6 +243,13 @@ class ResourceSet:
             return _Reader().resource_set(parsed)
         except FormatError as error:
             raise FormatError(f"invalid R: {error}") from None
+
+
+@lru_cache(maxsize=1024)
+def _encode_group(group: Group) -> str:
+    """The same few cores of the same few nodes come round again and again. With no ranks, it is ''."""
+    ranks, cores, gpus, memory = group
+    return f'{{"rank":"{idset.from_mask(ranks)}",{_contents(cores, gpus, memory)}}}' if ranks else ""
 
 
 @lru_cache(maxsize=1024)

@@ -5,9 +5,12 @@ double-booked, or run into a reservation, is stopped before its prolog. The job 
 """
 
 from collections import Counter, defaultdict
+from functools import lru_cache
 
 from fluxlite.jobtap import Job, Plugin, ResourceSet, on
 from fluxlite.notation import Ranks, format_jobid, format_size, ids_in_mask
+
+cores_in = lru_cache(maxsize=1024)(lambda mask: tuple(ids_in_mask(mask)))  # The same few come round again.
 
 
 class AllocCheck(Plugin):
@@ -42,7 +45,7 @@ class AllocCheck(Plugin):
 
     def enter(self, resources: ResourceSet, sign: int) -> None:
         for ranks, cores, gpus, memory in resources.groups:
-            for core in ids_in_mask(cores):
+            for core in cores_in(cores):
                 self.cores[core] ^= ranks
             for gpu in ids_in_mask(gpus) if gpus and not resources.gpu_shares else ():
                 self.gpus[gpu] ^= ranks
@@ -54,9 +57,11 @@ class AllocCheck(Plugin):
             self.pools.update({(name, on): sign * amount for on in (ids_in_mask(ranks) if ranks else [None])})
 
     def find_clash(self, resources: ResourceSet) -> str | None:
-        wanted = {(gpu, rank): n for ranks, gpu, n in resources.gpu_shares for rank in ids_in_mask(ranks)}
+        wanted: dict[tuple[int, int], int] = {}
+        for ranks, gpu, thousandths in resources.gpu_shares:
+            wanted.update({(gpu, rank): thousandths for rank in ids_in_mask(ranks)})
         for ranks, cores, gpus, memory in resources.groups:
-            for core in ids_in_mask(cores):
+            for core in cores_in(cores):
                 if taken := self.cores[core] & ranks:
                     return self.blame("core", core, taken.bit_length() - 1)
             for gpu in ids_in_mask(gpus) if gpus else ():

@@ -91,12 +91,17 @@ class Graph:
         self._flip(sets)
 
     def _flip(self, sets: Sequence[ResourceSet]) -> None:
-        """Mark free ids as taken, or taken ones as free."""
-        usage = self.free.gpu_usage
-        for ranks, cores, gpus, _ in [group for resources in sets for group in resources.groups]:
+        """Mark free ids as taken, or taken ones as free. Many small jobs on one node cost one change."""
+        usage, whole = self.free.gpu_usage, self._whole
+        ids: dict[Ranks, tuple[int, int]] = {}
+        for resources in sets:
+            for ranks, cores, gpus, _ in resources.groups:
+                if cores in whole:
+                    ranks &= ~whole[cores]
+                other_cores, other_gpus = ids.get(ranks, (0, 0))
+                ids[ranks] = cores | other_cores, gpus | other_gpus
+        for ranks, (cores, gpus) in ids.items():
             ranks &= self.free.ranks
-            if cores in self._whole:
-                ranks &= ~self._whole[cores]
             for rank in _each(ranks):
                 self._free_cores[rank] ^= cores
                 if usage and gpus:

@@ -31,13 +31,14 @@ class Calendar:
         return self.releases[0][0] if self.releases else math.inf
 
     def add(self, holding: Holding) -> None:
-        self._insert((holding.resources.expiration or math.inf, holding.grant, holding.resources))
+        if (due := holding.resources.expiration) or self.checkpoint:
+            self._insert((due or math.inf, holding.grant, holding.resources))
 
     def remove(self, holding: Holding) -> None:
-        due = holding.resources.expiration or math.inf
-        if holding.grant in self._overdue:
-            _, due = self._overdue.pop(holding.grant)
-        self._delete((due, holding.grant, holding.resources))
+        if (due := holding.resources.expiration) or self.checkpoint:
+            if holding.grant in self._overdue:
+                _, due = self._overdue.pop(holding.grant)
+            self._delete((due or math.inf, holding.grant, holding.resources))
 
     def _insert(self, release: Release) -> None:
         if release[0] < math.inf:

@@ -88,7 +88,7 @@ class Queues:
 
     def why_stopped(self, name: str) -> str | None:
         """None if the queue's jobs may start."""
-        if (reason := self.stop_reason(name)) is not None:
+        if name in self._switches and (reason := self.stop_reason(name)) is not None:
             return reason
         if name and name not in self._names:
             return "it is no longer configured"

@@ -211,7 +211,8 @@ class Scheduling:
 
     @handles
     def granted(self, grant: sched.Grant) -> None:
-        self.last_grant = max(self.last_grant, grant.id)
+        if grant.id > self.last_grant:
+            self.last_grant = grant.id
         job = self._still_asking(grant.request)
         if self._table.review is not None:
             self._premature.append(grant)

@@ -56,9 +56,10 @@ def entry(name: str) -> Callable[[EventType], EventType]:
 
 def fold(job: Job, event: Event, timestamp: float) -> None:
     """Take one entry into a job. This is all that changes one, live or in recovery."""
-    step = TRANSITIONS[job.step].get(event.trigger)
-    if step is None:
-        raise BrokenInvariant(f"job {job} cannot take {event} in step {job.step}")
+    try:
+        step = TRANSITIONS[job.step][event.trigger]
+    except KeyError:
+        raise BrokenInvariant(f"job {job} cannot take {event} in step {job.step}") from None
     event.apply(job, timestamp)
     if step is not job.step:
         job.step = step
@@ -405,9 +406,13 @@ class ModuleEntry(Event, frozen=True):
 # As text (RFC 18)
 
 
-def encode_resources(resources: ResourceSet) -> bytes:
+def _write_time(time: float) -> str:
     """`repr` takes longer over a time than all the rest of R does."""
-    return resources.encode(lambda time: msgspec.json.encode(time).decode())
+    return msgspec.json.encode(time).decode() if time else "0.0"
+
+
+def encode_resources(resources: ResourceSet) -> bytes:
+    return resources.encode(_write_time)
 
 
 encode = msgspec.json.Encoder(enc_hook=lambda R: msgspec.Raw(encode_resources(R))).encode_lines

@@ -1,6 +1,6 @@
 """How the jobs of a request to submit become points of a sweep, or take the place of points' old jobs."""
 
-from itertools import pairwise
+from operator import ge
 
 from fluxlite.broker.call import Call
 from fluxlite.errors import Error
@@ -38,7 +38,7 @@ class SweepIntake:
         self._indices = part.indices or range(last + 1, last + 1 + len(ids))
         if len(part.replaces or self._indices) != len(ids):
             raise Error("a sweep needs an index, or a job to replace, for each job")
-        if part.indices and any(before >= after for before, after in pairwise([last, *part.indices])):
+        if part.indices and any(map(ge, [last, *part.indices], part.indices)):
             raise Error("the indices of a sweep must ascend")
         if not part.replaces and self._indices[-1] >> 63:
             raise Error("the indices of a sweep must be below 2**63")

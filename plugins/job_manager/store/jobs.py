@@ -278,10 +278,11 @@ def _checksum(job: Job, eventlog: bytes) -> int:
 
 def _row(job: Job, entries: str, ended: int) -> tuple[object, ...]:
     summary, allocation = job.summary, job.allocation
+    details = _details(job) if job.faults or job.holds or job.memo or summary.bank or summary.project else ""
     # fmt: off
     row = (
         job.id, entries, job.checksum, job.state, summary.name, summary.queue, summary.ntasks,
-        summary.duration, job.urgency, job.priority, _details(job),
+        summary.duration, job.urgency, job.priority, details,
         job.attempt, job.t_cleanup, job.t_inactive, job.result if ended else "", ended,
     )
     if allocation is None:
@@ -303,6 +304,6 @@ def _labels(bank: str, project: str) -> str:
 def _details(job: Job) -> str:
     bank, project = job.summary.bank, job.summary.project
     if not (job.faults or job.holds or job.memo):
-        return _labels(bank, project) if bank or project else ""
+        return _labels(bank, project)
     dependencies = [key.name for key in job.holds_open("dependency")]
     return msgspec.json.encode(Details(job.fault, dependencies, job.memo or {}, bank, project)).decode()

@@ -1,7 +1,7 @@
 """What each user's jobs have held in each bank, added to the journal as they give it back."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from itertools import chain
 from typing import Any
 
@@ -23,28 +23,33 @@ _BETWEEN = """
     WHERE hour >= ? AND hour < ? GROUP BY userid, bank"""
 
 
+def _no_totals() -> Totals:
+    return defaultdict(lambda: [0, 0.0, 0.0])
+
+
 class Usage:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._totals: Totals = {}
+        self._totals = _no_totals()
         self._uncommitted: deque[Totals] = deque()  # No query sees these yet.
 
     def add(self, job: Job, allocation: Allocation, ranks: Ranks, now: float) -> None:
         if not self._totals:
             self._host.before_commit(self._flush)
-        resources, start = allocation.resources.only(ranks), min(allocation.t_run, now)
+        resources = allocation.resources.only(ranks)
+        start = allocation.t_run if allocation.t_run < now else now
         while True:
             hour = int(start // HOUR_S)
-            end = min(now, (hour + 1) * HOUR_S)
-            total = self._totals.get(key := (hour, job.userid, job.summary.bank))
-            if total is None:
-                total = self._totals[key] = [0, 0.0, 0.0]
-            total[1] += resources.ncores * (end - start)
-            total[2] += resources.gpu_amount * (end - start)
-            if end == now:
+            next_hour = (hour + 1) * HOUR_S
+            span_s = (now if now < next_hour else next_hour) - start
+            total = self._totals[hour, job.userid, job.summary.bank]
+            total[1] += resources.ncores * span_s
+            if resources.ngpus:
+                total[2] += resources.gpu_amount * span_s
+            if now <= next_hour:
                 total[0] += not allocation.held
                 return
-            start = end
+            start = next_hour
 
     def between(self, since: float, until: float) -> list[tuple[Any, ...]]:
         """By user and bank, with what is not committed yet."""
@@ -63,4 +68,4 @@ class Usage:
             self._host.write(_ADD, [(*key, *total) for key, total in self._totals.items()])
         self._uncommitted.append(self._totals)
         self._host.after_commit(self._uncommitted.popleft)
-        self._totals = {}
+        self._totals = _no_totals()
