@@ -17,6 +17,7 @@ REFUSALS_SHOWN = 3
 class Report:
     def __init__(self) -> None:
         self.seeds = 0
+        self.trials = 0
         self.seconds = 0.0
         self.failures: list[dict[str, object]] = []
         self.faults = Counter(dict.fromkeys(FAULTS, 0))  # So that one which never happens is seen.
@@ -28,6 +29,7 @@ class Report:
     def add(self, result: SeedResult, replay_command: Callable[[int], str]) -> str | None:
         """Returns the report on the seed, if it has failed."""
         self.seeds += 1
+        self.trials += result.trials
         self.seconds += result.seconds
         self.faults.update(result.injected)
         self.entries.update(result.reached)
@@ -49,7 +51,7 @@ class Report:
     def check_coverage(self) -> None:
         """Raises `Error` if the seeds have passed only because they tested nothing."""
         gaps = [f"no job was accepted with {option}" for option, count in self.marked.items() if not count]
-        gaps += [] if self.entries["start"] else ["no job started, so nothing was tested"]
+        gaps += [] if self.entries["start"] or self.trials else ["no job started, so nothing was tested"]
         if gaps and not self.failures:
             causes = [f"the commonest refusal was: {cause}" for cause, _ in self.refusals.most_common(1)]
             raise Error("; ".join([gaps[0], *causes]))
@@ -66,13 +68,16 @@ class Report:
             *_table("Calls of the plugins (a callback with none was not tested)", self.calls, columns=1),
         ]
         seeds = f"{self.seeds} seed{'s' * (self.seeds > 1)}"
-        return "\n".join(
-            [*lines, f"Passed {seeds}: {self.entries['submit']} jobs, {self.seconds:.0f} virtual seconds"]
-        )
+        clusters = f"{self.entries['submit']} jobs, {self.seconds:.0f} virtual seconds"
+        trials = f"{self.trials} trial{'s' * (self.trials > 1)} of one core alone"
+        if self.trials and not self.seconds:
+            return f"Passed {seeds}: {trials}"
+        return "\n".join([*lines, f"Passed {seeds}: {clusters}{f', and {trials}' * bool(self.trials)}"])
 
     def to_json(self) -> dict[str, object]:
         return {
             "seeds": self.seeds,
+            "trials": self.trials,
             "failures": self.failures,
             "faults": self.faults,
             "entries": self.entries,

@@ -21,6 +21,7 @@ from fluxlite.sim.features.feature import Feature
 from fluxlite.sim.features.registry import FEATURES
 from fluxlite.sim.features.script import Script, Strike
 from fluxlite.sim.features.workload import Workload
+from fluxlite.sim.trials import registry as trials
 
 SPARSENESS = 1.0, 1.2, 1.5
 LEANS = 0.5, 1.0, 1.0, 3.0
@@ -39,7 +40,8 @@ class SeedResult(NamedTuple):
     marked: Counter[str]
     refusals: Counter[str]
     seconds: float
-    script: Script | None  # If it has failed.
+    script: Script | trials.Run | None  # If it has failed.
+    trials: int = 0
 
 
 def _draw_features(
@@ -59,7 +61,8 @@ def draw_scenario(seed: int, options: Options) -> Scenario:
     if "fake-resources" in load.merge(options.overrides):
         raise Error("--conf: a seed picks its own nodes, so fake-resources is for --swf alone")
     kinds = [Hardware(random.choice([(4,), (2, 2), (4, 4), (3, 3)])) for _ in range(2)]
-    features = _draw_features(random, FEATURES[seed % len(FEATURES)], options.features)
+    turn = seed - seed // trials.SEEDS_APART if options.trials else seed
+    features = _draw_features(random, FEATURES[turn % len(FEATURES)], options.features)
     scenario = Scenario(
         nodes=tuple(random.choice(kinds) for _ in range(random.choice([1, 2, 2, 3, 3, 4]))),
         chances={
@@ -160,7 +163,18 @@ def _omissions(world: World) -> Iterator[Violation]:
 
 
 def check_seed(seed: int, options: Options, trace: Callable[[str], object] | None = None) -> SeedResult:
+    if options.trials and (runs := trials.draw(seed)):
+        return check_trials(seed, runs, trace)
     return check_script(_empty_script(seed, options), trace, draw_steps=True)
+
+
+def check_trials(seed: int, runs: list[trials.Run], trace: Callable[[str], object] | None) -> SeedResult:
+    none = Counter[str]()
+    passed = SeedResult(seed, None, {}, none, none, none, none, none, 0.0, None, len(runs))
+    for run in runs:
+        if violation := trials.run(run, trace):
+            return passed._replace(violation=violation, script=run)
+    return passed
 
 
 def check_script(

@@ -18,6 +18,7 @@ from fluxlite.sim.features.registry import FEATURES
 from fluxlite.sim.features.script import Script, Step, Strike, Submission
 from fluxlite.sim.features.workload import jobspec
 from fluxlite.sim.seeds import run_script
+from fluxlite.sim.trials import registry as trials
 
 Item = TypeVar("Item")
 
@@ -29,6 +30,27 @@ def _kind(violation: Violation) -> tuple[str, str]:
     """What stays the same when ids, times and ranks change."""
     lines = violation.text.strip().splitlines()
     return violation.invariant, re.sub(r"ƒ\w+|[\d.]+", "", lines[-1])[:40]
+
+
+def _thin_out(items: list[Item], still_fails: Callable[[list[Item]], bool]) -> list[Item]:
+    """Leave out halves, then quarters, and so on. The last go first: they may follow the failure."""
+    size = len(items)
+    while size:
+        for start in reversed(range(0, len(items), size)):
+            if still_fails(rest := items[:start] + items[start + size :]):
+                items = rest
+        size = min(size // 2, len(items))
+    return items
+
+
+def shrink_trial(run: trials.Run, violation: Violation) -> trials.Run:
+    def still_fails(moves: list[int]) -> bool:
+        found = trials.run(replace(run, moves=moves))
+        return found is not None and _kind(found) == _kind(violation)
+
+    while (fewer := _thin_out(run.moves, still_fails)) != run.moves:
+        run = replace(run, moves=fewer)
+    return run
 
 
 class Shrinker:
@@ -65,13 +87,7 @@ class Shrinker:
         return self._try(replace(self.script, steps=[*steps[:index], step, *steps[index + 1 :]]))
 
     def _thin_out(self, items: list[Item], make: Callable[[list[Item]], Script | None]) -> None:
-        """Leave out halves, then quarters, and so on. The last go first: they may follow the failure."""
-        size = len(items)
-        while size:
-            for start in reversed(range(0, len(items), size)):
-                if self._try(make(rest := items[:start] + items[start + size :])):
-                    items = rest
-            size = min(size // 2, len(items))
+        _thin_out(items, lambda rest: self._try(make(rest)))
 
     def _try(self, script: Script | None) -> bool:
         if script is None or self._runs == MOST_RUNS:
@@ -98,20 +114,24 @@ def _simpler(step: Step) -> Iterator[Step]:
             yield replace(step, system={other: step.system[other] for other in step.system if other != key})
 
 
-def encode(script: Script) -> str:
+def encode(script: Script | trials.Run) -> str:
     """JSON, with a line for each step."""
+    if isinstance(script, trials.Run):
+        return msgspec.json.encode(script).decode()
     steps = ",\n".join(f"  {msgspec.json.encode(step).decode()}" for step in script.steps)
     head = msgspec.json.encode(replace(script, steps=[])).decode()
     return head.replace('"steps":[]', f'\n "steps":[\n{steps}\n ]')
 
 
-def read(path: str) -> Script:
+def read(path: str) -> Script | trials.Run:
     try:
         with Path(path).open("rb") as file:
             text = file.read(MOST_BYTES + 1)
         if len(text) > MOST_BYTES:
             raise Error(f"{printable(path)}: a script is {MOST_BYTES >> 20}M at most")
-        script = msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf"), type=Script)
+        text = text.removeprefix(b"\xef\xbb\xbf")
+        is_trial = "trial" in msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        script: Script | trials.Run = msgspec.json.decode(text, type=trials.Run if is_trial else Script)
     except OSError as error:
         raise Error(f"{printable(path)}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
@@ -121,7 +141,11 @@ def read(path: str) -> Script:
     return script
 
 
-def _problems(script: Script) -> Iterator[str]:
+def _problems(script: Script | trials.Run) -> Iterator[str]:
+    if isinstance(script, trials.Run):
+        if script.trial not in trials.TRIALS:
+            yield f"there is no trial named {quoted(script.trial)}{nearest(script.trial, trials.TRIALS)}"
+        return
     features, nodes = script.scenario.features, script.scenario.nodes
     names: list[tuple[str, str, list[str]]] = [
         ("feature", name, [each.__name__ for each in FEATURES]) for name in features

@@ -65,7 +65,7 @@ def in_child(function, *arguments):
 def run_seed(seed):
     gc.collect()
     signal.setitimer(signal.ITIMER_VIRTUAL, SEED_LIMIT_S)
-    violation = simulator.run_seed(seed, Options()).context.violation
+    violation = simulator.check_seed(seed, Options(trials=True)).violation
     return (
         violation and f"seed {seed}, {violation.invariant}: {violation.text.strip().splitlines()[-1][:100]}"
     )

@@ -7,13 +7,17 @@ from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
 
+from msgspec.structs import replace
+
 from fluxlite.cli.parser import Parser
 from fluxlite.cli.sim_options import add_world_options, bounded_count, seed, world_options
 from fluxlite.errors import Error
 from fluxlite.formats.text import quoted
 from fluxlite.sim import shrink, swf, workers
+from fluxlite.sim.cluster.scenario import Options
+from fluxlite.sim.features.script import Script
 from fluxlite.sim.report import Report
-from fluxlite.sim.seeds import SeedResult, check_script, check_seed
+from fluxlite.sim.seeds import SeedResult, check_script, check_seed, check_trials
 
 MOST_PROCESSES = 1024
 
@@ -104,11 +108,14 @@ def _run_seeds(args: Namespace) -> int:
 
 def _shrink(result: SeedResult, report: Report, is_json: bool) -> None:
     assert result.script is not None and result.violation is not None
-    script = shrink.Shrinker(result.script, result.violation).shrink()
-    text = shrink.encode(script)
+    if isinstance(result.script, Script):
+        script = shrink.Shrinker(result.script, result.violation).shrink()
+        text, steps = shrink.encode(script), f"{len(script.steps)} of its {len(result.script.steps)} steps"
+    else:
+        run = shrink.shrink_trial(result.script, result.violation)
+        text, steps = shrink.encode(run), f"{len(run.moves)} of its {len(result.script.moves)} moves"
     report.failures[0]["script"] = json.loads(text)
     if not is_json:
-        steps = f"{len(script.steps)} of its {len(result.script.steps)} steps"
         print(f"It also fails with {steps}. Save these lines for `fluxlite sim --script FILE`:\n{text}\n")
 
 
@@ -116,8 +123,13 @@ def _results(args: Namespace) -> Iterator[SeedResult]:
     # A plugin's own prints go to standard error.
     trace = partial(print, file=sys.stdout) if args.trace else None
     if args.script is not None:
-        return iter([check_script(shrink.read(args.script), trace)])
+        script = shrink.read(args.script)
+        if isinstance(script, Script):
+            return iter([check_script(script, trace)])
+        return iter([check_trials(script.seed, [script], trace)])
     options = world_options(args)
+    if options == Options() and not (args.jobs or args.patience):  # Any of them asks for clusters.
+        options = replace(options, trials=True)
     if args.seeds:
         return workers.check_seeds(args.seeds, options, args.processes or 1)
     return iter([check_seed(args.seed, options, trace)])

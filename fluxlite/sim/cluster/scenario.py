@@ -41,6 +41,7 @@ class Options(msgspec.Struct, frozen=True):
     stand_ins: str = ""  # The file that has them.
     marks: tuple[Mark, ...] = ()
     patience_s: float = 600.0  # For a job to get any further, once the faults have stopped.
+    trials: bool = False  # Whether some seeds run trials in place of a cluster.
 
     def sources(self) -> list[Source]:
         if not self.plugins:
