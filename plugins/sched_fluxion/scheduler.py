@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import cache, partial
 from itertools import islice
 
+from fluxlite.broker.alarm import Alarm
 from fluxlite.broker.module import handles
 from fluxlite.broker.module_context import Host
-from fluxlite.broker.timers import Timer
 from fluxlite.config import Config
 from fluxlite.errors import Error
 from fluxlite.formats.jobspec import Shape
@@ -45,7 +45,7 @@ class SchedFluxion(Scheduler):
         self._match = Pack()
         self._scan: QueueScan | None = None
         self._standing: dict[int, PlannedStart] = {}  # From scan to scan, where a queue plans for several.
-        self._timer: Timer | None = None
+        self._alarm = Alarm(host, self.decide_soon)
 
     def configure(self, config: Config) -> None:
         for queue in config.sched_fluxion_qmanager.named_queues():
@@ -116,7 +116,7 @@ class SchedFluxion(Scheduler):
             # A planned start may now move to the nodes that were just filled, and let go of idle ones.
             self.reconsider()
             self.decide_soon()
-        self._set_timer(scan, now)
+        self._set_alarm(scan)
 
     def _hand_over(self, freed: ResourceSet, now: float) -> bool:
         """Give the only free core to the first job, if that is all it wants. A scan would do the same."""
@@ -247,13 +247,10 @@ class SchedFluxion(Scheduler):
             self._calendar.add(holding)
         self._graph.take(taken)
 
-    def _set_timer(self, scan: QueueScan, now: float) -> None:
+    def _set_alarm(self, scan: QueueScan) -> None:
         """A job that falls overdue moves planned starts back, which may let in one that was too long."""
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
         if scan.too_long and self._calendar.releases and scan.plan.times[0] < UNKNOWABLE:
-            self._timer = self.host.call_later(self._calendar.next_due - now, self.decide_soon)
+            self._alarm.ring_by(self._calendar.next_due)
 
     # Preemption
 

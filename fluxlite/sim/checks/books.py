@@ -158,9 +158,12 @@ class FairShare(Check):
         lag_s = 2 * float(settings["interval"])
         usages = [self._usage(settings, time) for time in (now, now - lag_s / 2, now - lag_s)]
         shares = msgspec.json.decode(settings["shares"])
+        # Of two plugins that give priorities, the one that was loaded later decides.
+        loaded = [plugin["name"] for plugin in self.peek("jobtap.list")]
+        decides = "priority-default" not in loaded[loaded.index("fair-share") :]
         for job in record.active.values():
             user = users[str(job.userid)]
-            is_ranked = job.state == "SCHED" and job.urgency not in (0, 31)
+            is_ranked = decides and job.state == "SCHED" and job.urgency not in (0, 31)
             if is_ranked and job.priority != (1000 - user["level"]) * 32 + (job.urgency or 0):
                 self.fail(
                     "order", f"job {f58(job.id)} has priority {job.priority}, and its user {user}", job.id
