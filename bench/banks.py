@@ -20,20 +20,35 @@ from fluxlite.testing import Cluster
 LEAST_RATIO = 0.7
 DIVISIONS, BANKS, USERS, FIRST_USER = 10, 100, 1000, 2000
 NODES, CORES = 128, 8
-LIMITS = "max-cores = 512\nbudget.core-hours = 1e6\n"
+LIMITS = {
+    "none": "",
+    "loose": "max-cores = 512\nbudget.core-hours = 1e6\n",  # They are seldom reached.
+    "tight": "max-running-jobs = 12\nbudget.core-hours = 1e6\n",  # Most banks are at theirs all the time.
+}
 
 
-def configuration(limits: bool) -> str:
-    tables = [f"[banks.division{n}]\nshares = {1 + n % 3}\n" for n in range(DIVISIONS)]
+def configuration(limits: str, depth: int) -> str:
+    tables = [
+        f"[banks.division{n}-{level}]\nshares = {1 + n % 3}\n"
+        + f'parent = "division{n}-{level - 1}"\n' * (level > 1)
+        for n in range(DIVISIONS)
+        for level in range(1, depth)
+    ]
     for n in range(BANKS):
         users = list(range(FIRST_USER + n, FIRST_USER + USERS, BANKS))
-        tables.append(
-            f'[banks.bank{n}]\nparent = "division{n % DIVISIONS}"\nusers = {users}\n' + LIMITS * limits
-        )
+        parent = f'parent = "division{n % DIVISIONS}-{depth - 1}"\n' * (depth > 1)
+        tables.append(f"[banks.bank{n}]\n{parent}users = {users}\n{LIMITS[limits]}")
     return "".join(tables)
 
 
-def measure(config: str, jobs: int) -> tuple[float, float, float]:
+def queue_lengths(jobs: int, skew: float) -> list[int]:
+    """Each user's, by Zipf's law."""
+    weights = [rank**-skew for rank in range(1, USERS + 1)]
+    total = sum(weights)
+    return [max(round(jobs * weight / total), 1) for weight in weights]
+
+
+def measure(config: str, lengths: list[int]) -> tuple[float, float, float]:
     """The seconds to submit, those to run, and the longest turn while they run."""
     chance, turns_s, turn = random.Random(0), [0.0], Broker.turn
 
@@ -45,9 +60,9 @@ def measure(config: str, jobs: int) -> tuple[float, float, float]:
     with Cluster(NODES, CORES, config=config) as cluster:
         cluster._call("queue.set", started=False)
         began = time.process_time()
-        for userid in range(FIRST_USER, FIRST_USER + USERS):
+        for userid, length in enumerate(lengths, FIRST_USER):
             simulated = {"system.exec.test.run_duration": chance.randint(1, 10)}
-            cluster.submit_sweep(jobs // USERS, userid=userid, setattr=simulated)
+            cluster.submit_sweep(length, userid=userid, setattr=simulated)
             gc.freeze()  # As a broker does.
         submitted = time.process_time()
         with patch.object(Broker, "turn", timed):
@@ -57,7 +72,7 @@ def measure(config: str, jobs: int) -> tuple[float, float, float]:
             cluster.advance(60)
         ended = time.process_time()
         completed = cluster._broker.own.query("SELECT count(*) FROM job_records WHERE result = 'COMPLETED'")
-        assert completed == [(jobs // USERS * USERS,)], completed
+        assert completed == [(sum(lengths),)], completed
     gc.unfreeze()
     return submitted - began, ended - submitted, max(turns_s)
 
@@ -65,16 +80,18 @@ def measure(config: str, jobs: int) -> tuple[float, float, float]:
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=100_000)
-    parser.add_argument("--limits", action="store_true", help="give each bank a limit and a budget too")
+    parser.add_argument("--limits", choices=LIMITS, default="none", help="each bank's limit and budget")
+    parser.add_argument("--depth", type=int, default=2, help="levels of banks")
+    parser.add_argument("--skew", type=float, default=0.0, help="at 1, the nth user has 1/n as many jobs")
     args = parser.parse_args()
-    totals = []
+    lengths, totals = queue_lengths(args.jobs, args.skew), []
     gc.set_threshold(*GC_THRESHOLDS)
     with ProcessPoolExecutor(2) as pool:  # Side by side, so that any other load bears on both.
-        results = pool.map(measure, ["", configuration(args.limits)], [args.jobs] * 2)
+        results = pool.map(measure, ["", configuration(args.limits, args.depth)], [lengths] * 2)
     for name, (submit_s, run_s, longest_s) in zip(("no banks", "banks"), results, strict=True):
         totals.append(submit_s + run_s)
         parts = f"submit {submit_s:5.2f} s, run {run_s:5.2f} s, longest turn {1e3 * longest_s:.0f} ms"
-        print(f"{name:9}{args.jobs / totals[-1]:8,.0f} jobs/s ({parts})")
+        print(f"{name:9}{sum(lengths) / totals[-1]:8,.0f} jobs/s ({parts})")
     print(f"ratio    {totals[0] / totals[1]:8.2f}")
     return totals[0] / totals[1] < LEAST_RATIO
 

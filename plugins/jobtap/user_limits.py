@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from fluxlite.jobtap import Job, Plugin, ResourceSet, on
-from fluxlite.plugins.jobtap.quotas import Amount, Quota, Quotas
+from fluxlite.plugins.jobtap.quotas import NO_LIMIT, Quota, Quotas, Scope
 from fluxlite.plugins.jobtap.users import by_userid
 
 Limit = Annotated[int, Meta(ge=-1)]  # -1 for none.
+NAMES = ("jobs", "cores", "gpus")  # In the order of a need's parts.
 
 
 class UserLimits(Plugin):
@@ -19,30 +20,43 @@ class UserLimits(Plugin):
     users: dict[str, dict[Literal["jobs", "cores", "gpus"], Limit]] = {}
 
     def __init__(self) -> None:
-        usual = Amount(self.jobs, self.cores, self.gpus)
-        self.books: dict[int, Quota] = defaultdict(lambda: Quota("user", usual))
+        self.scopes: dict[int, Scope] = defaultdict(self.make_scope)
         for userid, limits in by_userid(self.instance, "users", self.users).items():
-            own = usual._replace(**{str(name): most for name, most in limits.items()})
-            self.books[userid] = Quota("user", own)
+            self.scopes[userid] = self.make_scope(**{str(name): most for name, most in limits.items()})
         self.quotas = Quotas(self.instance)
+
+    def make_scope(self, **own: int) -> Scope:
+        limits = (own.get(name, getattr(self, name)) for name in NAMES)
+        return Scope([Quota("user", dict(enumerate(NO_LIMIT if most < 0 else most for most in limits)))])
 
     @on("job.validate")
     def check(self, job: Job) -> None:
-        quota = self.books[job.userid]
-        quota.require_possible(quota.need(job, None))
+        scope = self.scopes[job.userid]
+        scope.require_possible(scope.need(job, None))
 
     @on("job.admit")
     def admit(self, job: Job, resources: ResourceSet | None) -> bool:
-        return self.quotas.admit(job, resources, [self.books[job.userid]])
+        return self.quotas.admit(job, resources, self.scopes[job.userid])
 
     @on("job.state.cleanup", "job.event.jobspec-update")
     def forget(self, job: Job) -> None:
         self.quotas.forget(job.id)
 
-    @on("job.new", "job.event.alloc", "job.event.partial-free", "job.event.free")
+    @on("job.event.alloc")
+    def start(self, job: Job) -> None:
+        if (given := job.R) is not None:
+            self.quotas.start(job, given, self.scopes[job.userid])
+
+    @on("job.new", "job.event.partial-free")
     def count(self, job: Job) -> None:
-        if job.R is not None:
-            self.quotas.count(job, job.held, [self.books[job.userid]])
+        if (held := job.held) is not None:
+            self.quotas.count(job, held, self.scopes[job.userid])
+
+    @on("job.event.free")
+    def free(self, job: Job) -> None:
+        scope = self.scopes[job.userid]
+        self.quotas.release(job.id, scope)
+        self.quotas.offer(scope.quotas)
 
     @on("job.why")
     def why(self, job: Job) -> str | None:
@@ -50,7 +64,5 @@ class UserLimits(Plugin):
 
     @on("plugin.query")
     def query(self) -> dict[str, object]:
-        busy = {
-            str(userid): Amount(*user.used)._asdict() for userid, user in self.books.items() if user.used[0]
-        }
-        return {"in_use": busy}
+        used = {userid: [limit.used for limit in scope.limits] for userid, scope in self.scopes.items()}
+        return {"in_use": {str(id): dict(zip(NAMES, use, strict=True)) for id, use in used.items() if use[0]}}

@@ -4,21 +4,19 @@ from bisect import bisect_left, insort
 from collections.abc import Container
 from heapq import merge
 from itertools import chain, islice
+from operator import itemgetter
 
 from fluxlite.messages.sched import Alloc
 
 _ID_BITS = 64
 _ID_MASK = (1 << _ID_BITS) - 1
 _PAGE_KEYS = 512
+_last = itemgetter(-1)
 
 
 def order(request: Alloc) -> int:
     """The lowest goes first. One integer is smaller and quicker to compare than a pair."""
     return (-request.priority << _ID_BITS) + request.job
-
-
-def _last(page: list[int]) -> int:
-    return page[-1]
 
 
 class Backlog:

@@ -52,6 +52,8 @@ class Dispatcher:
         self.consulted_on = ""
         self.may_avoid = False
         self.factors: Factors | None = None
+        self._before_sum: list[Callback] = []  # Those asked for a priority, in turn,
+        self._sum: Factors | None = None  # and what gives it if none of them does.
         self._patterns: list[Callback] = []
 
     # Who is called
@@ -114,6 +116,12 @@ class Dispatcher:
         self.may_avoid = "job.avoid" in self.listened
         factors = [callbacks[-1] for topic, callbacks in self.listened.items() if topic.startswith(FACTOR)]
         self.factors = Factors(self._host, factors) if factors else None
+        self._before_sum, self._sum = [], None
+        for callback in reversed(self.listened.get("job.priority.get", ())):
+            if self.factors and callback.plugin.name == _SUMS_FACTORS:
+                self._sum = self.factors
+                break
+            self._before_sum.append(callback)
 
     # Topics
 
@@ -170,13 +178,11 @@ class Dispatcher:
 
     def priority(self, job: Job) -> int | None:
         """The plugin that was loaded last decides, unless it returns None."""
-        for callback in reversed(self.listened.get("job.priority.get", ())):
-            if self.factors and callback.plugin.name == _SUMS_FACTORS:
-                return self.factors.total(job, self.ask_factor)
+        for callback in self._before_sum:
             answer = self.ask_priority(callback, job)
             if answer is not None:
                 return None if answer is Failed else answer
-        return None
+        return None if self._sum is None else self._sum.total(job, self.ask_factor)
 
     def ask_priority(self, callback: Callback, job: Job) -> Any:
         answer = self.call_plain(callback, job, None)
@@ -269,14 +275,12 @@ class Dispatcher:
             answer = partial(_bound(callback), callback.view(job))
             return self._containment.call(callback.plugin, callback.topic, None, lambda: check(answer()))
 
-        for callback in reversed(self.listened.get("job.priority.get", ())):
-            if callback.plugin.name == _SUMS_FACTORS:
-                return factors.explain(job, ask)
+        for callback in self._before_sum:
             if ask(callback, job, lambda answer: answer) is not None:
                 return (
                     f"Its priority is {job.priority:,}, from the plugin {callback.plugin.name} and no factor."
                 )
-        return ""
+        return factors.explain(job, ask) if self._sum else ""
 
     def configure(self, plugin: LoadedPlugin, config: Config) -> None:
         """Raises `Error` if the plugin refuses."""
@@ -319,8 +323,9 @@ class Dispatcher:
     def call_plain(self, callback: Callback, job: Job, event: Event | None, refusable: bool = False) -> Any:
         """`call`, in one step for the plain callbacks that every job meets."""
         watchdog = self._watchdog
-        if callback.is_gate or callback.extras or watchdog.inside:
+        if callback.is_gate or callback.extras:
             return self.call(callback, job, event=event, refusable=refusable)
+        nested = watchdog.inside
         watchdog.enter(job)
         try:
             return callback.function(callback.view(job))
@@ -328,7 +333,7 @@ class Dispatcher:
             watchdog.inside = False
             return self._failed(callback, job, error, refusable)
         finally:
-            watchdog.inside = False
+            watchdog.inside = nested
 
     def _failed(self, callback: Callback, job: Job, error: BaseException, refusable: bool = False) -> Any:
         self._containment.failed(callback.plugin, callback.topic, job, error, refusable)

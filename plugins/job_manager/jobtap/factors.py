@@ -14,6 +14,8 @@ from fluxlite.plugins.job_manager.model.job import MAX_PRIORITY, Job
 
 Ask = Callable[[Callback, Job], Any]
 
+_HIGHEST = MAX_PRIORITY - 1.0
+
 
 class Factors:
     def __init__(self, host: Host, callbacks: list[Callback]) -> None:
@@ -39,7 +41,7 @@ class Factors:
             if (value := ask(callback, job)) is Failed:
                 return None
             total += weight * value
-        return round(total) if 1 <= total < MAX_PRIORITY - 1 else MAX_PRIORITY - 1 if total > 1 else 1
+        return int(total + 0.5) if 1.0 <= total < _HIGHEST else int(_HIGHEST) if total > 1 else 1
 
     def explain(self, job: Job, ask: Ask) -> str:
         terms = [f"urgency {job.urgency} * {self._of_urgency:,.10g}"]

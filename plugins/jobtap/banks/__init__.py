@@ -9,7 +9,7 @@ from fluxlite.plugins.jobtap.banks import report
 from fluxlite.plugins.jobtap.banks.budgets import HOUR_S
 from fluxlite.plugins.jobtap.banks.ledger import Ledger
 from fluxlite.plugins.jobtap.banks.members import FRESH_S, Members, user_name
-from fluxlite.plugins.jobtap.banks.shortlist import Shortlist
+from fluxlite.plugins.jobtap.banks.shortlist import SHORT_QUEUE, Line, Shortlist
 from fluxlite.plugins.jobtap.banks.tree import Account, Tree
 from fluxlite.plugins.jobtap.quotas import Quotas
 
@@ -26,11 +26,12 @@ class Banks(Plugin):
         self.members = Members(self.instance)
         self.tree = Tree(self.instance, self.members)
         self.ledger = Ledger(self.instance, self.tree)
-        self.shortlist = Shortlist(self.instance, self.ledger)
         self.quotas = Quotas(self.instance)
-        self.accounts: dict[int, Account | None] = {}  # Of the active jobs.
+        self.shortlist = Shortlist(self.instance, self.ledger, self.quotas)
+        self.lines: dict[int, Line | None] = {}  # Of the active jobs.
+        self.allowed: dict[tuple[int, str, str], Line] = {}  # By user, bank and queue, for a moment.
         self.barred: dict[int, str] = {}  # Jobs that the configuration has changed under, and how.
-        self.checked: tuple[int, Account] | None = None  # The new job that `check` saw last.
+        self.checked: tuple[int, Line] | None = None  # The new job that `check` saw last.
         self.is_rechecking = False
         self.renewal: Handle | None = None
         self.renews_at = 0.0
@@ -51,21 +52,20 @@ class Banks(Plugin):
     @on("job.validate")
     def check(self, job: Job) -> None:
         id = job.id
-        if (is_update := id in self.accounts) and self.accounts[id] is None and not job.bank:
+        if (is_update := id in self.lines) and self.lines[id] is None and not job.bank:
             return
-        account = self.open_account(job)
-        self.checked = None if is_update else (id, account)
-        for quota in account.quotas:
-            quota.require_possible(quota.need(job, None))
-        for active in account.active:
+        line = self.allowed.get(key := (job.userid, job.bank, job.queue)) or self.allow(*key)
+        self.checked = None if is_update else (id, line)
+        if (scope := line.account.scope) is not None:
+            scope.require_possible(scope.need(job, None))
+        for active in line.account.active:
             if active.count >= active.most:
-                before = self.accounts.get(id)
-                if not (before and active in before.active):
+                before = self.lines.get(id)
+                if not (before and active in before.account.active):
                     raise Reject(f"{active.holder}'s limit of {active.most} active jobs has been reached")
 
-    def open_account(self, job: Job) -> Account:
-        """Raises unless the job's user and queue are allowed in its bank."""
-        userid, name = job.userid, job.bank
+    def allow(self, userid: int, name: str, queue: str) -> Line:
+        """Raises unless the user and the queue are allowed in the bank."""
         own = self.members.banks_of(userid)
         if name not in own or (account := self.tree.account(userid, name)) is None:
             user = f"user {user_name(userid)}"
@@ -76,9 +76,12 @@ class Banks(Plugin):
                 raise Reject(f"there is no bank {quoted(name)}{nearest(name, own)}; {user} {has}")
             raise Reject(f"the job needs a bank; {user} {has}")
         queues = account.bank.queues
-        if queues is not None and job.queue not in queues:
-            raise Reject(f"bank {name} may not use queue {job.queue}, and has {', '.join(queues) or 'none'}")
-        return account
+        if queues is not None and queue not in queues:
+            raise Reject(f"bank {name} may not use queue {queue}, and has {', '.join(queues) or 'none'}")
+        if not self.allowed:
+            self.instance.call_later(1, self.allowed.clear)
+        line = self.allowed[userid, name, queue] = self.shortlist.line(account, queue)
+        return line
 
     # Jobs come and go
 
@@ -86,34 +89,35 @@ class Banks(Plugin):
     def arrive(self, job: Job) -> None:
         id, checked, self.checked = job.id, self.checked, None
         is_new = checked is not None and checked[0] == id
-        self.accounts[id] = account = checked[1] if checked and is_new else self.account_of_older(job)
-        if account is not None:
-            for active in account.active:
+        self.lines[id] = line = checked[1] if checked and is_new else self.line_of_older(job)
+        if line is not None:
+            for active in line.account.active:
                 active.count += 1
             if not is_new and (held := job.held) is not None:
-                self.ledger.begin(id, account, held)
-                self.count(job, account, held)
+                self.ledger.begin(id, line.account, held)
+                self.count(job, held, line.account)
                 self.shortlist.is_ranked = False
 
-    def account_of_older(self, job: Job) -> Account | None:
+    def line_of_older(self, job: Job) -> Line | None:
         if not job.bank:  # There were no banks when it came.
             return None
         try:
-            return self.open_account(job)
+            return self.allowed.get(key := (job.userid, job.bank, job.queue)) or self.allow(*key)
         except Reject as objection:
             self.barred[job.id] = str(objection)
         if not self.is_rechecking:
             self.is_rechecking = True
             self.instance.call_later(FRESH_S, self.instance.in_slices, self.recheck())
-        return self.tree.account(job.userid, job.bank)
+        account = self.tree.account(job.userid, job.bank)
+        return None if account is None else self.shortlist.line(account, job.queue)
 
     def recheck(self) -> Iterator[None]:
         """A user may come back to a group, or a directory that was down may answer again."""
         for id in list(self.barred):
-            job = self.instance.job(id) if id in self.barred and self.accounts[id] else None
+            job = self.instance.job(id) if id in self.barred and self.lines[id] else None
             if job is not None and job.bank in self.members.banks_of(job.userid):
                 with suppress(Reject):
-                    self.open_account(job)
+                    self.allow(job.userid, job.bank, job.queue)
                     del self.barred[id]
                     job.reconsider()
             yield
@@ -126,28 +130,36 @@ class Banks(Plugin):
         id = job.id
         if self.barred:
             self.barred.pop(id, None)
-        if (account := self.accounts.pop(id, None)) is not None:
-            for active in account.active:
+        if (line := self.lines.pop(id, None)) is not None:
+            for active in line.account.active:
                 active.count -= 1
-            self.shortlist.remove(id, account)
-            if account.quotas:
+            if id in line.listed or id in line.unlisted:
+                self.shortlist.remove(id, line)
+            if line.account.scope is not None:
                 self.quotas.forget(id)
 
     @on("job.event.jobspec-update")
     def change(self, job: Job) -> None:
         id = job.id
-        if id not in self.accounts:  # It is new, or has ended.
+        if id not in self.lines:  # It is new, or has ended.
             return
-        account = self.accounts[id]
-        if account is None or account.bank.name != job.bank or id in self.barred:
-            if account is not None and id in self.ledger.runs:
-                del self.ledger.runs[id]
-                self.quotas.count(job, None, account.quotas)
+        line = self.lines[id]
+        account = None if line is None else line.account
+        if (
+            account is None
+            or account.bank.name != job.bank
+            or line is not self.shortlist.line(account, job.queue)
+            or id in self.barred
+        ):
+            run = self.ledger.runs.pop(id, None)
+            if run is not None and run.account.scope is not None:
+                self.quotas.release(id, run.account.scope)
+                self.quotas.offer(run.account.quotas)
             self.leave(job)
             self.arrive(job)
             job.reprioritize()
-        elif job.held is not None:
-            self.quotas.count(job, job.held, account.quotas)
+        elif (held := job.held) is not None:
+            self.count(job, held, account)
         else:
             self.quotas.forget(id)
 
@@ -155,60 +167,73 @@ class Banks(Plugin):
 
     @on("job.priority.factor.fair-share")
     def fair_share(self, job: Job) -> float:
-        id = job.id
-        account = self.accounts.get(id)
-        return 0.0 if account is None else self.shortlist.factor(id, account)
+        line = self.lines.get(id := job.id)
+        return 0.0 if line is None else self.shortlist.factor(id, line)
 
     @on("job.admit")
     def admit(self, job: Job, resources: ResourceSet | None) -> bool:
         id = job.id
         if id in self.barred:
             return False
-        if (account := self.accounts.get(id)) is None:
+        if (line := self.lines.get(id)) is None:
             return True
-        if resources is None and (line := self.shortlist.lines.get(account)) and id in line.unlisted:
-            self.shortlist.offer(job, id, line)
-        if not account.quotas:
-            return True
-        if account.budgets and self.instance.now() >= self.renews_at:
-            self.renew_budgets()
-        return self.quotas.admit(job, resources, account.quotas)
+        if id in line.unlisted:
+            self.shortlist.offer(id, job.priority, line)
+        return (scope := line.account.scope) is None or self.quotas.admit(job, resources, scope)
 
     # What jobs hold
 
     @on("job.event.alloc")
     def start(self, job: Job) -> None:
-        if (account := self.accounts.get(id := job.id)) is not None and (given := job.R) is not None:
+        if (line := self.lines.get(id := job.id)) is not None and (given := job.R) is not None:
+            account = line.account
             self.ledger.begin(id, account, given)
-            if account.quotas:
-                self.count(job, account, given)
-            self.shortlist.remove(id, account, has_started=True)
+            self.shortlist.remove(id, line, True)
+            if account.scope is not None:
+                if given.starttime >= self.renews_at and account.budgets:
+                    self.renew_budgets()
+                self.quotas.start(job, given, account.scope)
+                if account.budgets and not self.is_recounting:
+                    self.recount_later()
 
-    @on("job.event.partial-free", "job.event.free")
-    def free(self, job: Job) -> None:
-        if (account := self.accounts.get(id := job.id)) is not None and id in self.ledger.runs:
-            now, held = self.instance.now(), job.held
-            if account.budgets and now >= self.renews_at:
-                self.renew_budgets()
-            self.shortlist.freed(self.ledger.charge(id, held, now), now)
-            if account.quotas:
-                self.count(job, account, held)
+    @on("job.event.partial-free")
+    def free_part(self, job: Job) -> None:
+        self.free(job, job.held)
 
-    def count(self, job: Job, account: Account, held: ResourceSet | None) -> None:
-        self.quotas.count(job, held, account.quotas)
+    @on("job.event.free")
+    def free(self, job: Job, kept: ResourceSet | None = None) -> None:
+        if (run := self.ledger.runs.get(id := job.id)) is None:
+            return
+        account, now = run.account, self.instance.now()
+        if account.budgets and now >= self.renews_at:
+            self.renew_budgets()
+        cores = self.ledger.charge(id, kept, now)
+        if kept is not None:
+            self.count(job, kept, account)
+        elif account.scope is not None:
+            self.quotas.release(id, account.scope)
+        self.shortlist.freed(cores, account.quotas, now)  # First, so that the room goes by fair share.
+        if account.quotas:
+            self.quotas.offer(account.quotas)
+
+    def count(self, job: Job, held: ResourceSet, account: Account) -> None:
+        if account.scope is not None:
+            self.quotas.count(job, held, account.scope)
         if account.budgets and not self.is_recounting:
-            self.is_recounting = True
-            self.instance.call_later(RECOUNT_S, self.instance.in_slices, self.recount(again=True))
+            self.recount_later()
+
+    def recount_later(self) -> None:
+        self.is_recounting = True
+        self.instance.call_later(RECOUNT_S, self.instance.in_slices, self.recount(again=True))
 
     def recount(self, again: bool = False) -> Iterator[None]:
+        if again:
+            self.is_recounting = False  # The first job that is counted asks for the next round.
         for id in list(self.ledger.runs):
-            if (run := self.ledger.runs.get(id)) and run.account.budgets and (job := self.instance.job(id)):
-                self.quotas.count(job, job.held, run.account.quotas)
+            run = self.ledger.runs.get(id)
+            if run and run.account.budgets and (job := self.instance.job(id)) and (held := job.held):
+                self.count(job, held, run.account)
             yield
-        if again and self.ledger.runs:
-            self.instance.call_later(RECOUNT_S, self.instance.in_slices, self.recount(again=True))
-        elif again:
-            self.is_recounting = False
 
     def renew_budgets(self) -> None:
         """Periods end on the hour."""
@@ -220,7 +245,8 @@ class Banks(Plugin):
         if ended := [budget for budget in self.tree.budgets() if now >= budget.end]:
             for budget in ended:
                 budget.renew(now)
-                self.quotas.review(budget)
+            self.shortlist.freed(SHORT_QUEUE, [*ended], now)
+            self.quotas.offer(ended)
             self.instance.in_slices(self.recount())
 
     # Questions
@@ -234,10 +260,9 @@ class Banks(Plugin):
                 f"Its bank no longer takes it: {objection}. `fluxlite update {job.f58} bank=NAME` moves it."
             )
         remarks = [self.quotas.why(job)]
-        if (account := self.accounts.get(job.id)) and self.shortlist.is_unlisted(job.id, account):
-            remarks.append(
-                f"Its fair share, {account.factor:.4g}, is added once it nears the front of the queue."
-            )
+        if (line := self.lines.get(job.id)) and job.id in line.unlisted:
+            share = line.account.factor
+            remarks.append(f"Its fair share, {share:.4g}, is added once it nears the front of the queue.")
         return " ".join(filter(None, remarks))
 
     @on("request.list", guests=True)

@@ -4,10 +4,9 @@ import math
 from datetime import datetime, timedelta
 
 from fluxlite.jobtap import Instance, Job, ResourceSet
-from fluxlite.plugins.jobtap.quotas import Amount, Quota, amount
+from fluxlite.plugins.jobtap.quotas import CORE_SECONDS, GPU_SECONDS, LONGEST_S, Limit, Quota, seconds_needed
 
 HOUR_S = 3600
-LONGEST_S = 1e9  # Of a time limit, as it is counted.
 
 
 def period_around(time: float, period: str) -> tuple[float, float]:
@@ -25,12 +24,13 @@ def period_around(time: float, period: str) -> tuple[float, float]:
 
 
 class Budget(Quota):
-    """A quota whose `cores` are seconds of cores or of GPUs: those spent, and those that running jobs
-    would spend by their time limits.
+    """A quota of seconds of cores or of GPUs: those spent, and those that running jobs would spend by
+    their time limits.
     """
 
     def __init__(self, instance: Instance, holder: str, hours: float, of_gpus: bool, period: str) -> None:
-        super().__init__(holder, Amount(-1, round(hours * HOUR_S), -1))
+        super().__init__(holder, {GPU_SECONDS if of_gpus else CORE_SECONDS: round(hours * HOUR_S)})
+        (self.limit,) = self.limits
         self._now = instance.now
         self.of_gpus = of_gpus
         self.unit = "GPU-hours" if of_gpus else "core-hours"
@@ -39,9 +39,8 @@ class Budget(Quota):
         self.spent_s = 0.0
 
     def spend(self, seconds: float) -> None:
-        self.used[1] -= int(self.spent_s)
-        self.spent_s += seconds
-        self.used[1] += int(self.spent_s)
+        before, self.spent_s = self.spent_s, self.spent_s + seconds
+        self.limit.used += int(self.spent_s) - int(before)
 
     def charge(self, cores: float, gpus: float, start: float, now: float) -> None:
         self.spend((gpus if self.of_gpus else cores) * max(now - max(start, self.start), 0))
@@ -50,30 +49,24 @@ class Budget(Quota):
         self.start, self.end = period_around(now, self.period)
         self.spend(-self.spent_s)
 
-    def need(self, job: Job, resources: ResourceSet | None) -> Amount:
-        seconds = min(job.duration, LONGEST_S)
-        if resources is None:
-            rate = job.ngpus * (job.gpu_share or 1) if self.of_gpus else job.ncores
-        else:
-            rate = resources.gpu_amount if self.of_gpus else resources.ncores
-            if job.state != "SCHED":
-                began, now = resources.starttime, self._now()
-                seconds = max(began + seconds, now) - max(began, self.start) if began < now else seconds
-        # A job with no time limit needs only that something is left.
-        return amount(1, max(math.ceil(rate * seconds - 1e-3), 1) if rate else 0, 0)
+    def held(self, job: Job, resources: ResourceSet, amount: int) -> int:
+        began = resources.starttime
+        end = max(began + min(job.duration, LONGEST_S), self._now())
+        rate = resources.gpu_amount if self.of_gpus else resources.ncores
+        return seconds_needed(rate, max(end - max(began, self.start), 0))
 
     def _whole(self) -> str:
-        return f"{_hours(self.limit.cores)} {self.unit} a {self.period}"
+        return f"{_hours(self.limit.most)} {self.unit} a {self.period}"
 
-    def refusal(self, need: Amount, index: int) -> str:
-        wanted = f"{_hours(need.cores)} {self.unit}, by its time limit," if need.cores > 1 else "the job"
+    def refusal(self, limit: Limit, amount: int) -> str:
+        wanted = f"{_hours(amount)} {self.unit}, by its time limit," if amount > 1 else "the job"
         return f"{wanted} exceeds {self.holder}'s budget of {self._whole()}"
 
-    def shortage(self, need: Amount, index: int) -> str:
-        more = f", and it needs {_hours(need.cores)} by its time limit" if need.cores > 1 else ""
+    def shortage(self, limit: Limit, amount: int) -> str:
+        more = f", and it needs {_hours(amount)} by its time limit" if amount > 1 else ""
         return (
             f"Its {self.holder}'s budget is {self._whole()}, with {_hours(self.spent_s)} spent and"
-            f" {_hours(self.used[1] - int(self.spent_s))} set aside for running jobs{more}."
+            f" {_hours(limit.used - int(self.spent_s))} set aside for running jobs{more}."
             f" The budget is renewed on {datetime.fromtimestamp(self.end):%Y-%m-%d}."
         )
 

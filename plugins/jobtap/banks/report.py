@@ -46,9 +46,9 @@ def rows(tree: Tree, members: Members, ledger: Ledger, userid: int | None) -> li
             BudgetRow(
                 each.unit,
                 each.period,
-                hours=each.limit.cores / HOUR_S,
+                hours=each.limit.most / HOUR_S,
                 spent=each.spent_s / HOUR_S,
-                left=max(each.limit.cores - each.used[1], 0) / HOUR_S,
+                left=max(each.limit.most - each.limit.used, 0) / HOUR_S,
             )
             for each in node.own_budgets
         ]

@@ -4,111 +4,127 @@ Almost every job that ends changes the ranks, and each change of a priority is a
 eventlog. So in a long queue only the jobs that may start soon have this factor, and it is 0 for
 the rest. Those that would have the highest priorities join them as cores are freed, which is mostly
 in the commit that starts them. A job joins once, so its cost does not depend on the queue's length.
+
+A job that cannot start would take the place on the list of one that can. So each queue has a list
+of its own, and an account whose quota is full is passed over until that has room.
 """
 
-import heapq
+from heapq import heapify, heappop, heappush, heapreplace
 
-from fluxlite.jobtap import Handle, Instance, Job
+from fluxlite.jobtap import Handle, Instance
 from fluxlite.plugins.jobtap.banks.ledger import Ledger
 from fluxlite.plugins.jobtap.banks.tree import Account
+from fluxlite.plugins.jobtap.quotas import Quota, Quotas
+from fluxlite.plugins.jobtap.sorted_keys import ID_BITS, ID_MASK, SortedKeys, start_order
 
 SHORT_QUEUE = 1000  # Up to here, every job is on the list. Beyond, each account's first is.
 AT_ONCE = 4  # More priorities than this are worked out in slices.
-BATCH = 1000  # Jobs that may start between two reviews.
+BATCH = 1000  # Jobs that may start between two reviews, or one for each account if that is more.
 UNLISTED_CREDIT = 4  # The start of such a job shows that those on the list cannot start.
 
 SOONEST_S, SECONDS_PER_NODE, IDLE_S = 0.1, 0.02, 30.0  # Between two reviews.
 # Entries for changing the factors of listed jobs: at most at once, and how they are earned.
 MOST_ENTRIES, ENTRIES_PER_S, ENTRIES_PER_START = 2000, 5.0, 0.01
 
-_ID_BITS = 64
-_ID_MASK = (1 << _ID_BITS) - 1
-
 
 class Line:
-    """One account's waiting jobs."""
+    """One account's waiting jobs in one queue."""
 
-    def __init__(self, account: Account) -> None:
-        self.account = account
+    def __init__(self, account: Account, queue: "Queue") -> None:
+        self.account, self.queue = account, queue
         self.factor = account.factor  # All that are listed have the same, and so stay in order.
         self.listed: dict[int, None] = {}
-        self.unlisted: dict[int, int] = {}  # Each job's key in the heap, or 0 while it could not start.
-        self.gain = 0  # What its fair share would take off a key.
-        self.heap: list[int] = []  # It also has keys that are out of date.
+        self.unlisted: dict[int, int | None] = {}  # Each job's key, once it has been offered for starting.
+        self.ready = SortedKeys()  # Those keys.
+        self.gain: int | None = None  # What its fair share takes off a key, while it is among the heads.
 
-    def first(self) -> int | None:
-        """The key of the unlisted job with the highest priority."""
-        heap = self.heap
-        while heap and self.unlisted.get(heap[0] & _ID_MASK) != heap[0]:
-            heapq.heappop(heap)
-        return heap[0] if heap else None
+    def __lt__(self, other: "Line") -> bool:
+        return False  # A key that is out of date may tie.
+
+
+Heads = list[tuple[int, Line]]  # A heap, by the key that each line's first ready job would have if listed.
+
+
+class Queue:
+    def __init__(self) -> None:
+        self.lines: dict[Line, None] = {}  # Those with jobs.
+        self.listed = 0
+        self.credit = 0  # Starts, less the jobs that have joined.
+        self.heads: Heads = []
+        self.passed_over: dict[Quota, Heads] = {}
 
 
 class Shortlist:
-    def __init__(self, instance: Instance, ledger: Ledger) -> None:
-        self._instance, self._ledger = instance, ledger
+    def __init__(self, instance: Instance, ledger: Ledger, quotas: Quotas) -> None:
+        self._instance, self._ledger, self._quotas = instance, ledger, quotas
         self._weight = instance.config.priority.weight("fair-share")
-        self.lines: dict[Account, Line] = {}
-        self._listed = 0
-        self._heads: list[
-            tuple[int, Line]
-        ] = []  # A heap of the lines with unlisted jobs, at the last review.
-        self._credit = 0  # Starts, less the jobs that have joined.
-        self._starts = 0  # Since the last review.
+        self._queues: dict[str, Queue] = {}
+        self._lines: dict[tuple[Account, str], Line] = {}
+        self._starts_left = self._batch = BATCH  # Until the next review.
         self._entries = float(MOST_ENTRIES)
         self._reviewed_at = self._due_at = self._timer_at = instance.now()
         self._timer: Handle | None = None
         self.is_ranked = False
 
-    def factor(self, id: int, account: Account) -> float:
-        if (line := self.lines.get(account)) is None:
+    def line(self, account: Account, queue: str) -> Line:
+        if (account, queue) not in self._lines:
+            self._lines[account, queue] = Line(account, self._queues.setdefault(queue, Queue()))
+        return self._lines[account, queue]
+
+    def factor(self, id: int, line: Line) -> float:
+        if id in line.listed:
+            return line.factor
+        queue = line.queue
+        if line.unlisted or (queue.listed >= SHORT_QUEUE and line.listed):
+            line.unlisted.setdefault(id)
+            return 0.0
+        if line not in queue.lines:
+            queue.lines[line] = None
+            self._review_by(self._due_at)
             if not self.is_ranked:
                 self.is_ranked = True
                 self._ledger.rank()
-            line = self.lines[account] = Line(account)
-            self._review_by(self._due_at)
-        if id in line.unlisted:
-            return 0.0
-        if id not in line.listed:
-            if not line.listed:
-                line.factor = account.factor
-            if line.unlisted or (self._listed >= SHORT_QUEUE and line.listed):
-                line.unlisted[id] = 0
-                return 0.0
-            line.listed[id] = None
-            self._listed += 1
+        if not line.listed:
+            line.factor = line.account.factor
+        line.listed[id] = None
+        queue.listed += 1
         return line.factor
 
-    def is_unlisted(self, id: int, account: Account) -> bool:
-        return account in self.lines and id in self.lines[account].unlisted
-
-    def offer(self, job: Job, id: int, line: Line) -> None:
+    def offer(self, id: int, priority: int, line: Line) -> None:
         """An unlisted job is neither held nor in a stopped queue, and has its priority."""
-        if line.unlisted[id] != (key := (-job.priority << _ID_BITS) + id):
+        if (before := line.unlisted[id]) != (key := start_order(id, priority)):
+            if before is not None:
+                line.ready.remove(before)
             line.unlisted[id] = key
-            heapq.heappush(line.heap, key)
-            if len(line.heap) > 2 * len(line.unlisted) + 64:
-                line.heap = sorted(filter(None, line.unlisted.values()))
+            line.ready.add(key)
+            if line.gain is None:
+                heappush(line.queue.heads, self._head(line, key))
 
-    def remove(self, id: int, account: Account, has_started: bool = False) -> None:
-        if (line := self.lines.get(account)) is None:
-            return
+    def remove(self, id: int, line: Line, has_started: bool = False) -> None:
         if id in line.listed:
             del line.listed[id]
-            self._listed -= 1
-            self._credit += has_started
-        elif line.unlisted.pop(id, None) is not None:
-            self._credit += has_started * UNLISTED_CREDIT
-        self._starts += has_started
+            line.queue.listed -= 1
+            line.queue.credit += has_started
+        elif id in line.unlisted:
+            if (key := line.unlisted.pop(id)) is not None:
+                line.ready.remove(key)
+            line.queue.credit += has_started * UNLISTED_CREDIT
+        self._starts_left -= has_started
 
-    def freed(self, cores: int, now: float) -> None:
-        """Usage has changed, and up to so many jobs may be about to start."""
-        if self._starts >= BATCH or now >= self._due_at:
+    def freed(self, cores: int, quotas: list[Quota], now: float) -> None:
+        """Usage has changed, these quotas have more room, and up to so many jobs may be about to start."""
+        if self._starts_left <= 0 or now >= self._due_at:
             self._review()
         elif self._timer is None or self._timer_at > self._due_at:
             self._review_by(self._due_at)
-        if self._heads:
-            self._extend(min(cores, self._credit + SHORT_QUEUE), [])
+        for queue in self._queues.values():
+            for quota in quotas if queue.passed_over else ():
+                if passed := queue.passed_over.get(quota):
+                    for _ in range(min(cores, len(passed))):
+                        heappush(queue.heads, heappop(passed))
+            if queue.heads:
+                most = queue.credit + SHORT_QUEUE
+                self._extend(queue, cores if cores < most else most, [])
 
     def _review_by(self, time: float) -> None:
         if self._timer is not None:
@@ -119,34 +135,43 @@ class Shortlist:
         self._timer = self._instance.call_later(time - self._instance.now(), self._review)
 
     def _review(self) -> None:
-        now = self._instance.now()
-        earned = (now - self._reviewed_at) * ENTRIES_PER_S + self._starts * ENTRIES_PER_START
-        self._entries, self._starts = min(self._entries + earned, MOST_ENTRIES), 0
-        self.lines = {key: line for key, line in self.lines.items() if line.listed or line.unlisted}
+        now, starts = self._instance.now(), self._batch - self._starts_left
+        earned = (now - self._reviewed_at) * ENTRIES_PER_S + starts * ENTRIES_PER_START
+        self._entries, self._reviewed_at = min(self._entries + earned, MOST_ENTRIES), now
+        self._starts_left = self._batch = max(BATCH, len(self._lines))
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
+        for queue in self._queues.values():
+            for line in queue.lines:
+                line.gain = None
+            queue.lines = {line: None for line in queue.lines if line.listed or line.unlisted}
+            queue.heads, queue.passed_over = [], {}
+            queue.credit *= bool(queue.lines)
         # With no job waiting, the ranks can wait for the next that comes.
-        self.is_ranked = bool(self.lines)
-        if not self.lines:
-            self._reviewed_at, self._heads, self._credit = now, [], 0
-            return
-        nodes = self._ledger.rank()
-        self._reviewed_at, self._due_at = now, now + max(SOONEST_S, nodes * SECONDS_PER_NODE)
-        self._review_by(max(self._due_at, now + IDLE_S))
+        self.is_ranked = any(queue.lines for queue in self._queues.values())
+        if self.is_ranked:
+            self._due_at = now + max(SOONEST_S, self._ledger.rank() * SECONDS_PER_NODE)
+            self._review_by(max(self._due_at, now + IDLE_S))
+            may_update = self._entries > 0
+            for queue in self._queues.values():
+                self._review_queue(queue, may_update)
+
+    def _review_queue(self, queue: Queue, may_update: bool) -> None:
         changed: list[int] = []
-        if self._entries > 0:
-            for line in self.lines.values():
+        for line in queue.lines:
+            if may_update:
                 self._update(line, changed)
-        self._heads = []
-        for line in self.lines.values():
-            if line.heap:
-                line.gain = round(self._weight * line.account.factor) << _ID_BITS
-                self._heads.append((line.heap[0] - line.gain, line))
-        heapq.heapify(self._heads)
-        # Each running job makes room for another when it is freed.
-        self._extend(max(self._credit - len(self._ledger.runs), SHORT_QUEUE - self._listed), changed)
-        self._credit = min(self._credit, len(self._ledger.runs))
+            if line.ready.first is not None:
+                queue.heads.append(self._head(line, line.ready.first))
+        heapify(queue.heads)
+        running = len(self._ledger.runs)  # Each makes room for another when it is freed.
+        self._extend(queue, max(queue.credit - running, SHORT_QUEUE - queue.listed), changed)
+        queue.credit = min(queue.credit, running)
+
+    def _head(self, line: Line, key: int) -> tuple[int, Line]:
+        line.gain = round(self._weight * line.account.factor) << ID_BITS
+        return key - line.gain, line
 
     def _update(self, line: Line, changed: list[int]) -> None:
         if line.factor != line.account.factor:
@@ -154,30 +179,34 @@ class Shortlist:
             changed += line.listed
             self._entries -= len(line.listed)
 
-    def _extend(self, count: int, changed: list[int]) -> None:
+    def _extend(self, queue: Queue, count: int, changed: list[int]) -> None:
         """List the jobs that would have the highest priorities if all were listed."""
-        heads = self._heads
+        heads = queue.heads
         while count > 0 and heads:
             place, line = heads[0]
-            listed, key = line.listed, line.first()
-            if key is not None and key - line.gain > place:
-                heapq.heapreplace(heads, (key - line.gain, line))
-                continue
+            listed, ready, account = line.listed, line.ready, line.account
+            if (key := ready.first) is not None:
+                if (due := key - (line.gain or 0)) > place:
+                    heapreplace(heads, (due, line))
+                    if heads[0][1] is not line:
+                        continue
+                if account.scope is not None and (full := self._quotas.lacking(key & ID_MASK)) is not None:
+                    heappush(queue.passed_over.setdefault(full, []), heappop(heads))
+                    continue
             # One whose factor has fallen is not reached here, and so runs out of listed jobs.
-            if (factor := line.account.factor) != line.factor and (factor > line.factor or len(listed) <= 1):
+            if account.factor != line.factor and (account.factor > line.factor or len(listed) <= 1):
                 self._update(line, changed)
             if key is None or len(listed) >= SHORT_QUEUE:
-                heapq.heappop(heads)
+                heappop(heads)
+                line.gain = None if key is None else line.gain
                 continue
-            id = heapq.heappop(line.heap) & _ID_MASK
-            del line.unlisted[id]
+            ready.remove(key)
+            del line.unlisted[id := key & ID_MASK]
             listed[id] = None
             changed.append(id)
-            self._listed += 1
-            self._credit -= self._credit > -SHORT_QUEUE
+            queue.listed += 1
+            queue.credit -= queue.credit > -SHORT_QUEUE
             count -= 1
-            if line.heap:
-                heapq.heapreplace(heads, (line.heap[0] - line.gain, line))
         if len(changed) > AT_ONCE:
             self._instance.in_slices(map(self._reprioritize, changed))
         else:
@@ -185,5 +214,6 @@ class Shortlist:
                 self._reprioritize(id)
 
     def _reprioritize(self, id: int) -> None:
-        if job := self._instance.job(id):
+        if (job := self._instance.job(id)) is not None:
             job.reprioritize()
+            self._quotas.reorder(id, job)

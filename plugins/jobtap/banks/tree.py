@@ -6,7 +6,7 @@ from fluxlite.jobtap import BankLimits, Instance
 from fluxlite.plugins.jobtap.banks.budgets import Budget
 from fluxlite.plugins.jobtap.banks.fair_tree import Node
 from fluxlite.plugins.jobtap.banks.members import Members
-from fluxlite.plugins.jobtap.quotas import Amount, Quota
+from fluxlite.plugins.jobtap.quotas import Quota, Scope
 
 
 class ActiveJobs:
@@ -29,9 +29,9 @@ class Limited(Node):
                     self.own_budgets.append(Budget(instance, holder, hours, of_gpus, budget.period))
         self.budgets: list[Budget] = [*self.own_budgets, *(parent.budgets if parent else ())]
         self.quotas: list[Quota] = [*self.own_budgets, *(parent.quotas if parent else ())]
-        most = limits.max_running_jobs, limits.max_cores, limits.max_gpus
-        if most != (None, None, None):
-            self.quotas.insert(0, Quota(holder, Amount(*(-1 if each is None else each for each in most))))
+        parts = enumerate([limits.max_running_jobs, limits.max_cores, limits.max_gpus])
+        if bounds := {part: most for part, most in parts if most is not None}:
+            self.quotas.insert(0, Quota(holder, bounds))
         self.active: list[ActiveJobs] = list(parent.active if parent else ())
         if limits.max_active_jobs is not None:
             self.active.insert(0, ActiveJobs(holder, limits.max_active_jobs))
@@ -57,6 +57,7 @@ class Account(Limited):
         super().__init__(instance, f"{bank.name} user", shares, bank.table.per_user, bank)
         self.userid = userid
         self.bank = bank
+        self.scope = Scope(self.quotas) if self.quotas else None
         self.settled = 0.0  # Decayed core-seconds, of what has been freed.
 
 

@@ -1,0 +1,16 @@
+from random import Random
+
+from fluxlite.plugins.jobtap import sorted_keys
+
+
+def test_the_first_key_is_the_lowest_while_pages_split_and_go(monkeypatch):
+    monkeypatch.setattr(sorted_keys, "PAGE_KEYS", 2)
+    random, keys, present = Random(0), sorted_keys.SortedKeys(), set()
+    for step in range(3000):
+        if present and random.random() < (0.7 if step // 100 % 2 else 0.3):
+            present.remove(key := random.choice([min(present), *present]))
+            keys.remove(key)
+        elif (key := random.randrange(-50, 50)) not in present:
+            present.add(key)
+            keys.add(key)
+        assert keys.first == min(present, default=None)
