@@ -1,6 +1,6 @@
 """The broker as one module sees it."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -129,7 +129,7 @@ class Host:
         """From the constructor: the module counts as loaded only after these. Others go on meanwhile."""
         self.recovery = steps
 
-    def dispose(self, items: dict[Any, Any]) -> None:
+    def dispose(self, items: MutableMapping[Any, Any]) -> None:
         """Free in slices what is of no more use, even once the module has been removed."""
         self._broker.slices.dispose(items)
 

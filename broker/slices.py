@@ -5,7 +5,7 @@ microsecond. Costs are counted rather than timed, so that the simulator cuts the
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any, Protocol
 
 SLICE_COST = 8000
@@ -55,7 +55,7 @@ class Slices:
         if self._left > 0:
             self._own.defer(self._work)
 
-    def dispose(self, items: dict[Any, Any]) -> None:
+    def dispose(self, items: MutableMapping[Any, Any]) -> None:
         if len(items) > SLICE_COST:
             self.start(self._own, _empty(items))
 
@@ -87,7 +87,7 @@ class Slices:
             self._own.defer(self._work)
 
 
-def _empty(items: dict[Any, Any]) -> Iterator[int]:
+def _empty(items: MutableMapping[Any, Any]) -> Iterator[int]:
     while items:
         items.popitem()
         yield 1

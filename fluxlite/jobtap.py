@@ -23,6 +23,7 @@ from fluxlite.config.policy import QueueLimits, limits_of
 from fluxlite.config.table import Bytes, Seconds
 from fluxlite.errors import Error
 from fluxlite.formats.eventlog import Entry
+from fluxlite.formats.job_map import JobMap
 from fluxlite.formats.resource_set import ResourceSet
 from fluxlite.messages.exec import Command, Outcome, Unit
 from fluxlite.messages.jobs import Result, State
@@ -38,6 +39,7 @@ __all__ = [
     "Hold",
     "Instance",
     "Job",
+    "JobMap",
     "Node",
     "Outcome",
     "Plugin",

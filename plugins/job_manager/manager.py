@@ -167,10 +167,7 @@ class JobManager(Module):
 
         def recover() -> Iterator[int]:
             """Fold what was stored, and find out again what only nodes and plugins know."""
-            ids: list[int] = []
-            for page in store.active_ids():
-                ids += page
-                yield len(page)
+            ids = yield from store.active_ids()
             held = []
             for job in store.active_jobs(ids):
                 table.admit(job)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, Protocol
 
 from fluxlite.broker.module_context import Host
+from fluxlite.formats.job_map import JobMap
 from fluxlite.formats.jobspec import Summary
 from fluxlite.formats.text import printable
 from fluxlite.messages.jobs import State
@@ -46,7 +47,7 @@ class JobTable:
     def __init__(self, host: Host, store: JobStore) -> None:
         self._host = host
         self._store = store
-        self.active: dict[int, Job] = {}  # In order of submission.
+        self.active: JobMap[Job] = JobMap()
         self.running: dict[int, Job] = {}  # Those that hold resources.
         self.stalled: set[int] = set()  # Those of them that have ended, and wait for a suspended plugin.
         self.in_queue: Counter[str] = Counter()

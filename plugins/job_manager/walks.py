@@ -4,6 +4,7 @@ A walk visits each job that was active when it began, once, in order of submissi
 take effect at once also visits a job out of turn, just before anything else is decided about it.
 """
 
+from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 
@@ -35,12 +36,13 @@ class Walks:
         self._active, self._changed, self._settle = active, changed, settle
         self.before_decisions: list[Walk] = []  # These may change a job, and even end it.
         self.before_entries: list[Walk] = []  # These only look.
-        self._ids: list[int] = []  # Ascending. Some have ended.
+        # Ascending, and some have ended. The garbage collector would look at each item of a list.
+        self._ids = array("q")
 
     def add(self, id: int) -> None:
         self._ids.append(id)
         if not len(self._ids) % PAGE_IDS and len(self._ids) > 4 * len(self._active):
-            self._ids = list(self._active)
+            self._ids = array("q", sorted(self._active))
 
     @property
     def last_id(self) -> int:

@@ -15,6 +15,7 @@ from fluxlite.broker.module import Module, handles
 from fluxlite.broker.module_context import Host
 from fluxlite.broker.slices import SLICE_COST
 from fluxlite.config import Config
+from fluxlite.formats.job_map import JobMap
 from fluxlite.formats.jobspec import Shape
 from fluxlite.formats.rank_mask import ALL_RANKS, NO_RANKS, Ranks, ranks_below
 from fluxlite.formats.resource_set import GpuShare, Group, ResourceSet
@@ -65,7 +66,7 @@ class Scheduler(Module, ABC):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self.backlog = Backlog()
-        self.set_aside: dict[int, Alloc] = {}  # Until a node returns, a pool grows or a reservation ends.
+        self.set_aside: JobMap[Alloc] = JobMap()  # Until a node returns, a pool grows or a reservation ends.
         self.reserved_out = Backlog()  # Those of them that only reservations keep from starting.
         self.holdings: dict[int, Holding] = {}
         unknown = Cluster(host.place.hosts, (), {}, {}, unknown=ranks_below(len(host.place.hosts)))
@@ -359,7 +360,7 @@ class Scheduler(Module, ABC):
     def _reset(self) -> None:
         self.reconsider()
         Scheduler.close(self)
-        self.backlog, self.set_aside, self.reserved_out = Backlog(), {}, Backlog()
+        self.backlog, self.set_aside, self.reserved_out = Backlog(), JobMap(), Backlog()
         self.holdings = {holding.grant: holding for holding in self.host.ask(Holdings()) or ()}
         self.tells_gpus_apart = any(holding.resources.gpu_shares for holding in self.holdings.values())
         if self.preemption:

@@ -11,7 +11,7 @@ from fluxlite.messages.jobs import Census
 from fluxlite.messages.resource import Drain, ResourcesChanged
 from fluxlite.plugins.job_manager.jobtap import registry
 from fluxlite.plugins.job_manager.services.exceptions import MOST_ORDERS
-from fluxlite.plugins.job_manager.store import purge
+from fluxlite.plugins.job_manager.store import jobs, purge
 from fluxlite.plugins.jobtap import dependency_singleton
 from fluxlite.plugins.sched_common import scheduler
 from fluxlite.plugins.sched_common.reasons import MOST_NAMED
@@ -305,6 +305,19 @@ def test_the_job_manager_is_reloaded_over_many_turns_and_clients_ask_again(leade
     leader.hello(0, Key(ids[0], 1, TASKS))
     leader.end(ids[0])
     assert (outcomes, started(leader)) == ([None], ids[:2])
+
+
+def test_jobs_are_recovered_in_order_of_submission_whatever_their_priorities(leader, monkeypatch, tmp_path):
+    monkeypatch.setattr(jobs, "PAGE_ROWS", 3)
+    ids = [leader.submit(urgency=urgency) for urgency in (5, 9, 0, 9, 31, 5, 0, 16, 9, 5)]
+    leader.restart()
+    leader.load(
+        tmp_path,
+        "class Order(Plugin):\n"
+        "    @on('plugin.query')\n"
+        "    def query(self): return {'ids': [job.id for job in self.instance.each_job()]}",
+    )
+    assert leader.call("jobtap.query", {"name": "site.py"})["ids"] == ids
 
 
 def test_ids_differ_in_the_bits_by_which_a_dict_hashes_them(leader):

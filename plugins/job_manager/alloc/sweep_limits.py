@@ -8,6 +8,7 @@ import heapq
 from collections.abc import Iterator
 
 from fluxlite.broker.module_context import Host
+from fluxlite.formats.job_map import JobMap
 from fluxlite.plugins.job_manager.model.job import MAX_PRIORITY, Job
 from fluxlite.plugins.job_manager.model.sweep import Sweep
 from fluxlite.plugins.job_manager.sweeps import SweepTable
@@ -22,7 +23,7 @@ class _Line:
 
     def __init__(self) -> None:
         self.offered: set[int] = set()
-        self.held: dict[int, int] = {}  # Each job's key: one number, as there may be a million.
+        self.held: JobMap[int] = JobMap()  # Each job's key: one number, as there may be a million.
         self._heap: list[int] = []  # It also has keys that are out of date.
 
     def hold(self, job: Job) -> None:

@@ -109,7 +109,8 @@ class InstanceView:
         return None if job is None else JobView(self, job)
 
     def jobs(self) -> list[jobtap.Job]:
-        return [JobView(self, job) for job in self.backend.table.active.values()]
+        active = self.backend.table.active
+        return [JobView(self, active[id]) for id in sorted(active)]
 
     def each_job(self) -> Iterator[jobtap.Job]:
         table = self.backend.table

@@ -1,8 +1,11 @@
 """Jobs in the journal. The tables are described in schema.py."""
 
+from array import array
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from functools import lru_cache, partial
+from heapq import merge
+from itertools import islice
 from typing import Any, Literal, get_args
 from zlib import crc32
 
@@ -151,8 +154,18 @@ class JobStore:
         counts.update(job.state for job in self.changed.values())
         return {state: count for state, count in counts.items() if count and state not in ("NEW", "INACTIVE")}
 
-    def active_ids(self) -> Iterator[list[int]]:
-        """By the page, in the orders of the indexes."""
+    def active_ids(self) -> Generator[int, None, Sequence[Sequence[int]]]:
+        """In slices. Returns ascending runs, since to sort a million ids would be a long turn."""
+        runs: list[array[int]] = []
+        for page in filter(None, map(sorted, self._pages_of_active())):
+            if not runs or page[0] < runs[-1][-1]:
+                runs.append(array("q"))
+            runs[-1].extend(page)
+            yield len(page)
+        return runs
+
+    def _pages_of_active(self) -> Iterator[list[int]]:
+        """In the orders of the indexes."""
         query = self._host.query
         yield [id for (id,) in query("SELECT id FROM jobs WHERE state IN ('RUN', 'CLEANUP')")]
         rows = query(f"{_PENDING} {_PAGE}")
@@ -162,16 +175,15 @@ class JobStore:
             rows = query(f"{_PENDING} AND priority = ? AND id > ? {_PAGE}", last)
             rows = rows or query(f"{_PENDING} AND priority < ? {_PAGE}", last[:1])
 
-    def active_jobs(self, ids: list[int]) -> Iterator[Job]:
+    def active_jobs(self, runs: Sequence[Sequence[int]]) -> Iterator[Job]:
         """Recovery: the same fold that made them, in order of submission."""
-        if self._active not in (None, len(ids)):
-            raise self._host.damaged(f"it should have {self._active} active jobs, and has {len(ids)}")
-        self._active = len(ids)
+        count, ids = sum(map(len, runs)), merge(*runs)
+        if self._active not in (None, count):
+            raise self._host.damaged(f"it should have {self._active} active jobs, and has {count}")
+        self._active = count
         self._tails.recover()
-        ids.sort()
         summary = lru_cache(maxsize=1024)(self._summary)
-        for at in range(0, len(ids), PAGE_ROWS):
-            page = ids[at : at + PAGE_ROWS]
+        while page := list(islice(ids, PAGE_ROWS)):
             rows = self._host.query(
                 f"{_SELECT} id IN (SELECT value FROM json_each(?)) ORDER BY id", (str(page),)
             )
