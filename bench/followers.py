@@ -45,22 +45,29 @@ _READABLE, _WRITABLE, _NOW = int(zmq.POLLIN), int(zmq.POLLOUT), int(zmq.DONTWAIT
 class Stage:
     """What the followers of one process share."""
 
-    def __init__(self, config: Config, count: int, source: str, redials: bool) -> None:
+    def __init__(self, config: Config, count: int, source: str) -> None:
         assert config.bootstrap is not None
         self.config = config
-        self.redials = redials
         membership = boot.from_config(config.bootstrap, config.bootstrap.names[1])
         # Linux is slow to find a free port once one address has used half of them.
         endpoint = membership.endpoint.replace("//", f"//{source}:0;")
         self.membership = replace(membership, endpoint=endpoint)
         self.hosts = Hosts(self.membership.hosts)
         self.context: zmq.Context[zeromq.Socket] = zmq.Context()
-        self.context.set(zmq.MAX_SOCKETS, count)
+        self.context.set(zmq.MAX_SOCKETS, 3 * count)
         self.poller = select.epoll()
-        self.dealers: dict[int, Dealer] = {}
+        self.readers: dict[int, Callable[[], None]] = {}
         self.timers = Timers()
         self.unpacker = frames.Unpacker()
         self.calls: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
+
+    def new_socket(self, kind: int, read: Callable[[], None]) -> zeromq.Socket:
+        new = self.context.socket(kind)
+        new.set(zmq.LINGER, 0)
+        self.readers[new.fileno()] = read
+        self.poller.register(new.fileno(), select.EPOLLIN)
+        self.calls.append((read, ()))
+        return new
 
     def _make_calls(self) -> None:
         while self.calls:
@@ -75,7 +82,7 @@ class Stage:
             for descriptor, _ in self.poller.poll(0 if self.timers.next_due <= time.monotonic() else NAP_S):
                 if descriptor == sys.stdin.fileno():
                     return
-                self.dealers[descriptor].drain()
+                self.readers[descriptor]()
                 self._make_calls()
             self.timers.fire(time.monotonic())
 
@@ -90,12 +97,18 @@ class Dealer:
     def open(self, receiver: Receiver) -> None:
         self._receiver = receiver
         self._is_connected = False
-        self._socket = self._stage.context.socket(zmq.DEALER)
-        self._socket.set(zmq.LINGER, 0)
+        self._socket = self._stage.new_socket(zmq.DEALER, self.drain)
+        self._monitor = self._stage.new_socket(zmq.PAIR, self._read_events)
+        address = f"inproc://{self.nonce()}"
+        self._socket.monitor(address, zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED)
+        self._monitor.set(zmq.RCVHWM, 0)
+        self._monitor.connect(address)
         zeromq.dial(self._socket, self._stage.membership, self._route)
-        self._stage.dealers[self._socket.fileno()] = self
-        self._stage.poller.register(self._socket.fileno(), select.EPOLLIN)
-        self._stage.calls.append((self.drain, ()))
+
+    def _read_events(self) -> None:
+        while int(self._monitor.get(zmq.EVENTS)) & _READABLE:
+            event = int.from_bytes(self._monitor.recv_multipart(_NOW)[0][:2], sys.byteorder)
+            self._receiver.leader_listens(event == zmq.EVENT_CONNECTED)
 
     def send(self, rank: int, frame: bytes) -> bool:
         self._stage.calls.append((self.drain, ()))
@@ -118,10 +131,9 @@ class Dealer:
 
     def redial(self) -> None:
         """On the same socket, since thousands that are closed at once keep their descriptors for long."""
-        if not self._stage.redials:
-            return
         self._socket.disconnect(self._stage.membership.endpoint)
         self._is_connected = False
+        self._receiver.leader_listens(False)
         self._socket.connect(self._stage.membership.endpoint)
         self._stage.calls.append((self.drain, ()))
 
@@ -129,8 +141,7 @@ class Dealer:
         return random.getrandbits(64)
 
     def close(self) -> None:
-        self._stage.poller.unregister(self._socket.fileno())
-        self._socket.close()
+        """A played follower lasts as long as its process."""
 
 
 class Follower:
@@ -234,13 +245,13 @@ def _command(jobspec: bytes) -> Any:
     return json.loads(jobspec)["tasks"][0]["command"]
 
 
-def main(config_path: str, first: str, stop: str, *flags: str) -> None:
+def main(config_path: str, first: str, stop: str) -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     ranks = range(int(first), int(stop))
     source = f"127.1.{ranks.start >> 8}.1"
     gc.disable()
-    stage = Stage(load.check(load.read_path(config_path)), len(ranks), source, "--no-redial" not in flags)
+    stage = Stage(load.check(load.read_path(config_path)), len(ranks), source)
     for rank in ranks:
         Follower(stage, rank)
     stage.play()

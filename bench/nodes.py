@@ -24,7 +24,7 @@ from fluxlite.broker.slices import LONG_TURN_S
 from fluxlite.connection import Connection, Unreachable
 
 HERE = Path(__file__).resolve().parent
-FOLLOWERS_PER_PROCESS = 2048  # Each takes two descriptors there, and one in the leader.
+FOLLOWERS_PER_PROCESS = 2048  # Each takes four descriptors there, and one in the leader.
 FEW_NODES = 128
 BARRIERS = 4
 ROUNDS = 3
@@ -67,10 +67,10 @@ class Cluster:
         self.leader.kill()
         self.leader.wait()
 
-    def start_followers(self, first: int, flags: list[str]) -> "subprocess.Popen[bytes]":
+    def start_followers(self, first: int) -> "subprocess.Popen[bytes]":
         """They exit when their standard input is closed."""
         stop = min(first + FOLLOWERS_PER_PROCESS, self.nodes + 1)
-        argv = [sys.executable, str(HERE / "followers.py"), "cluster.toml", str(first), str(stop), *flags]
+        argv = [sys.executable, str(HERE / "followers.py"), "cluster.toml", str(first), str(stop)]
         return subprocess.Popen(argv, cwd=self.root, stdin=subprocess.PIPE)
 
     def call(self, topic: str) -> Any:
@@ -128,14 +128,14 @@ class Cluster:
 
 
 @contextmanager
-def cluster(nodes: int, args: argparse.Namespace) -> Iterator[Cluster]:
+def cluster(nodes: int) -> Iterator[Cluster]:
     with ExitStack() as stack:
         made = Cluster(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nodes-"))), nodes)
         made.start_leader()
         stack.callback(made.kill_leader)
         for first in range(1, nodes + 1, FOLLOWERS_PER_PROCESS):
             made.wait_for_nodes(max(first - 1 - FOLLOWERS_PER_PROCESS, 0))
-            stack.enter_context(made.start_followers(first, ["--no-redial"] * args.no_redial))
+            stack.enter_context(made.start_followers(first))
         made.wait_for_nodes(nodes)
         yield made
 
@@ -157,7 +157,7 @@ def wide(large: Cluster, args: argparse.Namespace) -> Iterator[Figure]:
 
 
 def small(large: Cluster, args: argparse.Namespace) -> Iterator[Figure]:
-    with cluster(FEW_NODES, args) as few:
+    with cluster(FEW_NODES) as few:
         pairs = zip(large.small_jobs(args.jobs), few.small_jobs(args.jobs), strict=True)
     for unit, (rate, usual) in zip(("second", "second of CPU"), pairs, strict=True):
         yield f"one-node jobs a {unit}", rate, f"half of {usual:.0f}, as on {FEW_NODES}", rate >= usual / 2
@@ -185,16 +185,11 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=20000, help="how many one-node jobs to run")
     parser.add_argument("--idle", type=float, default=30, help="for how many seconds to watch it idle")
     parser.add_argument("-k", dest="scenes", action="append", choices=SCENES, help="only this; can repeat")
-    parser.add_argument(
-        "--no-redial",
-        action="store_true",
-        help="for a loaded machine: followers do not hang up on a handshake that they themselves delay",
-    )
     args = parser.parse_args()
     if (needed := args.nodes + 1024) > resource.getrlimit(resource.RLIMIT_NOFILE)[1]:
         parser.error(f"the leader needs {needed} open files: raise `ulimit -Hn`")
     passed = True
-    with cluster(args.nodes, args) as large:
+    with cluster(args.nodes) as large:
         for name, scene in SCENES.items():
             for what, value, bound, holds in scene(large, args) if name in (args.scenes or SCENES) else ():
                 print(

@@ -101,6 +101,7 @@ class Overlay(Module):
         self._ticked_at = host.monotonic()
         self._ticked_s = 0.0
         self._dialled_s = 0.0
+        self._greeted_s = 0.0  # When it last said hello.
         self._leader_listens = False
         self._listened_s = 0.0  # When that was last so.
         for peer in self._peers.values():
@@ -382,7 +383,7 @@ class Overlay(Module):
 
     def _say_hello(self) -> None:
         if not self._leads and self.host.open:
-            place = self.host.place
+            place, self._greeted_s = self.host.place, self._clock_s()
             self._send(0, Hello(frames.PROTOCOL, place.hosts[place.rank], self._nonce, place.owner, True))
 
     def _start(self, peer: Peer, incarnation: int) -> Session:
@@ -468,8 +469,19 @@ class Overlay(Module):
             if (peer.session is not None and peer.beat_due_s < now_s) or self._is_silent(peer)
         )
         self._attend_to_due()
-        if not self._leads and self._peers[0].session is None:
+        if self._leads or self._peers[0].session is not None:
+            return
+        if not self._is_queued or now_s - self._greeted_s >= self._peers[0].beat_s:
             self._say_hello()
+
+    @property
+    def _is_queued(self) -> bool:
+        """Whether this is one of thousands that the leader's machine holds a connection from.
+
+        Then a silent leader is busy with the others, and to hang up would only add to its work.
+        The transport notices if the connection is dead.
+        """
+        return self._leader_listens and bool(self._peers[0].beat_s)
 
     def _is_silent(self, peer: Peer) -> bool:
         """For too long, and is yet to be called lost."""
@@ -482,14 +494,15 @@ class Overlay(Module):
             peer.beat_s = told_s = slow_s
         # It goes at the first tick after it is due.
         peer.beat_due_s = self._ticked_s + max(peer.beat_s - self._beat_s, 0)
-        if self._leads or not was_slow:
+        # A follower that misses a beat speaks up, so that a leader which has left the session says so.
+        if self._leads or not was_slow or self._ticked_s - peer.heard_s >= self._patience_s + was_slow:
             self._transmit(session, self._take_ready(session), told_s)
         else:  # It only answers the leader's.
             self._send_ready(session)
 
     def _redial_if_silent(self, leader: Peer) -> None:
         """After a cut, TCP itself may wait minutes before it tries again."""
-        patience_s = self._patience_s + leader.beat_s
+        patience_s = pace.LONGEST_QUEUE_S if self._is_queued else self._patience_s + leader.beat_s
         if self._ticked_s - max(leader.heard_s, self._dialled_s) >= patience_s:
             self._dialled_s = self._ticked_s
             self._end(leader, f"it has been silent for {patience_s:g}s")

@@ -13,6 +13,7 @@ import zmq.backend
 from zmq.utils import z85
 
 from fluxlite.broker.module_context import Host
+from fluxlite.broker.overlay import pace
 from fluxlite.broker.overlay.boot import Membership
 from fluxlite.broker.overlay.transport import Receiver
 from fluxlite.broker.runtime import Cancellable
@@ -25,6 +26,7 @@ FRAMES_PER_TURN = 256
 MOST_QUEUED_FRAMES = 100_000  # The core bounds their bytes.
 LINGER_MS = 500
 CONNECT_TIMEOUT_MS = 3000
+PROBE_AFTER_S, PROBE_EVERY_S, PROBES = 7, 2, 4
 FIRST_RETRY_MS = 10
 LONGEST_LOCAL_RETRY_MS, LONGEST_RETRY_MS = 100, 1000
 LONGEST_ROUTE_BYTES = 255
@@ -53,6 +55,13 @@ def dial(dealer: Socket, membership: Membership, route: bytes) -> None:
     dealer.set(zmq.CONNECT_TIMEOUT, CONNECT_TIMEOUT_MS)
     dealer.set(zmq.RECONNECT_IVL, FIRST_RETRY_MS)
     dealer.set(zmq.RECONNECT_IVL_MAX, LONGEST_LOCAL_RETRY_MS if is_local else LONGEST_RETRY_MS)
+    if pace.is_large(len(membership.hosts) - 1):
+        # The leader's kernel answers these however busy its broker is, so they tell dead from slow.
+        dealer.set(zmq.TCP_KEEPALIVE, 1)
+        dealer.set(zmq.TCP_KEEPALIVE_IDLE, PROBE_AFTER_S)
+        dealer.set(zmq.TCP_KEEPALIVE_INTVL, PROBE_EVERY_S)
+        dealer.set(zmq.TCP_KEEPALIVE_CNT, PROBES)
+        dealer.set(zmq.TCP_MAXRT, 1000 * (PROBE_AFTER_S + PROBES * PROBE_EVERY_S))  # While data is under way.
     dealer.connect(membership.endpoint)
 
 
@@ -68,6 +77,8 @@ def _set_up(either_end: Socket, membership: Membership) -> None:
     either_end.set(zmq.CURVE_SECRETKEY, keys.secret)
     either_end.set(zmq.SNDHWM, MOST_QUEUED_FRAMES)
     either_end.set(zmq.IPV6, bootstrap is not None and bootstrap.enable_ipv6)
+    if pace.is_large(len(membership.hosts) - 1):
+        either_end.set(zmq.HANDSHAKE_IVL, 1000 * pace.LONGEST_QUEUE_S)
 
 
 class ZeroMQ:

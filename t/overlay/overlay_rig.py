@@ -74,6 +74,7 @@ class Port:
     def __init__(self, network, rank):
         self.network = network
         self.rank = rank
+        self.redials = 0
 
     def open(self, receiver):
         self.receiver = receiver
@@ -86,7 +87,7 @@ class Port:
         return self.network.random.getrandbits(64)
 
     def redial(self):
-        pass
+        self.redials += 1
 
     def close(self):
         pass

@@ -86,6 +86,32 @@ def test_no_node_is_lost_while_others_are_still_joining(slow):
     assert network[0].take() == [NodeLost(4)]
 
 
+def test_a_follower_keeps_its_place_in_a_busy_leader_s_queue_and_seldom_repeats_its_hello(slow):
+    network = Network(start=[1])
+    network.ports[1].receiver.leader_listens(True)
+    assert frames_in(network, 10 * SLOW_BEAT_S)[1] <= 10
+    assert network.ports[1].redials == 0
+    network.ports[1].receiver.leader_listens(False)
+    network.run(BEAT_S)
+    assert network.ports[1].redials == 1
+
+
+def test_a_follower_keeps_its_session_while_a_busy_leader_holds_the_connection(slow):
+    network = Network().settle()
+    network.ports[1].receiver.leader_listens(True)
+    network.stopped = {0}
+    network.run(5 * TIMEOUT_S)
+    assert (network[1].take(), network.ports[1].redials) == ([], 0)
+
+
+def test_a_follower_that_holds_its_connection_finds_out_in_time_that_its_session_is_over(slow):
+    network = Network().settle()
+    network.ports[1].receiver.leader_listens(True)
+    network.start(0)
+    network.run(TIMEOUT_S + SLOW_BEAT_S)
+    assert (network[0].take(), network[1].take()) == ([LinkUp(1)], [LinkDown(0), LinkUp(0)])
+
+
 def test_a_multicast_goes_out_over_several_turns_and_in_order(slow, monkeypatch):
     monkeypatch.setattr(module, "PEERS_PER_TURN", 2)
     network = Network(12).settle()
@@ -122,6 +148,6 @@ def test_beats_go_to_every_node_while_the_journal_is_stuck(slow, monkeypatch):
 
 def test_more_real_connections_than_one_turn_reads_return_to_a_restarted_leader():
     benchmark = Path(__file__).parents[2] / "bench" / "nodes.py"
-    argv = [sys.executable, benchmark, "--nodes=300", "--no-redial", "-k", "restart"]
+    argv = [sys.executable, benchmark, "--nodes=300", "-k", "restart"]
     report = subprocess.run(argv, stdout=subprocess.PIPE, text=True, timeout=300, check=False).stdout
     assert "a restart, nodes lost 0 none" in [" ".join(line.split()) for line in report.splitlines()]
