@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 
-from fluxlite.jobtap import Handle, Instance, Job, Reject, ResourceSet
+from fluxlite.jobtap import Handle, Instance, Job, JobMap, Reject, ResourceSet
 from fluxlite.plugins.jobtap.sized_queue import SizedQueue
 from fluxlite.plugins.jobtap.sorted_keys import ID_BITS, ID_MASK, SortedKeys, start_order
 
@@ -139,7 +139,7 @@ class Kind:
     def __init__(self, scope: Scope, need: Need, number: int) -> None:
         self.scope, self.need, self.number = scope, need, number
         self.count = 0
-        self.offered: dict[int, None] = {}
+        self.offered: JobMap[None] = JobMap()
         self.kept = SortedKeys()
         self.keeper: Quota | None = None  # The one that last lacked room, which knows it by its first job.
         self.first = 0
@@ -151,8 +151,8 @@ class Quotas:
     def __init__(self, instance: Instance) -> None:
         self._instance = instance
         self._holding: dict[int, list[int]] = {}  # Of each limit of its scope.
-        self._kept: dict[int, int] = {}  # The keys of the jobs that are kept from the scheduler,
-        self._let_go: dict[int, Kind] = {}  # and the kinds of the other waiting jobs.
+        self._kept: JobMap[int] = JobMap()  # The keys of the jobs that are kept from the scheduler,
+        self._let_go: JobMap[Kind] = JobMap()  # and the kinds of the other waiting jobs.
         self._kinds: dict[int, Kind] = {}
         self._numbers = count()
         self._promised_by: dict[int, Quota] = {}
@@ -324,13 +324,13 @@ class Quotas:
                         limit.largest = max(limit.largest, amount)
                         continue
                     taken.append(kind.offered)
-                    kind.offered = {}
+                    kind.offered = JobMap()
                     for each in kind.scope.quotas:
                         del each.offered[kind]
                 if taken:
                     self._instance.in_slices(self._reconsider(taken))
 
-    def _reconsider(self, taken: list[dict[int, None]]) -> Iterator[None]:
+    def _reconsider(self, taken: list[JobMap[None]]) -> Iterator[None]:
         for ids in taken:
             for id in ids:
                 if id in self._let_go:

@@ -6,6 +6,7 @@ from heapq import merge
 from itertools import chain, islice
 from operator import itemgetter
 
+from fluxlite.formats.job_map import JobMap
 from fluxlite.messages.sched import Alloc
 
 _ID_BITS = 64
@@ -24,12 +25,12 @@ class Backlog:
     and one turn would have to clear them out."""
 
     def __init__(self) -> None:
-        self.requests: dict[int, Alloc] = {}
+        self.requests: JobMap[Alloc] = JobMap()
         self._queues: dict[str, list[list[int]]] = {}  # No queue is empty, and no page.
 
     def add(self, request: Alloc) -> None:
-        if request.job in self.requests:  # It keeps its entry there, or the dict would have to grow.
-            self._remove_key(self.requests[request.job])
+        if (replaced := self.requests.get(request.job)) is not None:
+            self._remove_key(replaced)
         self.requests[request.job] = request
         key, pages = order(request), self._queues.get(request.line)
         if pages is None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from fluxlite.jobtap import Handle, Job, Plugin, Reject, Request, ResourceSet, on
+from fluxlite.jobtap import Handle, Job, JobMap, Plugin, Reject, Request, ResourceSet, on
 from fluxlite.notation import nearest, quoted
 from fluxlite.plugins.jobtap.banks import report
 from fluxlite.plugins.jobtap.banks.budgets import HOUR_S
@@ -28,7 +28,7 @@ class Banks(Plugin):
         self.ledger = Ledger(self.instance, self.tree)
         self.quotas = Quotas(self.instance)
         self.shortlist = Shortlist(self.instance, self.ledger, self.quotas)
-        self.lines: dict[int, Line | None] = {}  # Of the active jobs.
+        self.lines: JobMap[Line | None] = JobMap()  # Of the active jobs.
         self.allowed: dict[tuple[int, str, str], Line] = {}  # By user, bank and queue, for a moment.
         self.barred: dict[int, str] = {}  # Jobs that the configuration has changed under, and how.
         self.checked: tuple[int, Line] | None = None  # The new job that `check` saw last.
