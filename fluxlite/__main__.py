@@ -1,5 +1,3 @@
-import sys
+from fluxlite.cli import run_and_exit
 
-from fluxlite.cli import main
-
-sys.exit(main())
+run_and_exit()

@@ -8,6 +8,7 @@ No command imports another: what they share is in this folder, `submit/` and `ou
 `fluxlite/light_typing.py` says why a few imports are put off.
 """
 
+import _thread
 import atexit
 import gc
 import io
@@ -28,6 +29,8 @@ _ALIASES = {
     "--version": "version",
     f"python{sys.version_info.major}.{sys.version_info.minor}": "python",
 }
+# These run a site's code in the command's own process. It may count on teardown to flush its files.
+_RUN_PLUGINS = {"fluxlite.cli.site_options", "fluxlite.instance.config_check", "fluxlite.sim"}
 
 
 def command_names() -> list[str]:
@@ -72,23 +75,19 @@ def _split(words: list[str]) -> tuple[str, str, list[str]]:
     return letters, "help", []
 
 
-def main() -> NoReturn:
-    status = None
-
-    @atexit.register  # First, so that it runs after the handlers of whatever the command imports.
-    def skip_teardown() -> None:
-        """Python would free every module before it exits, which is a twentieth of a short command's time."""
-        if status == 0:
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(0)
-
-    status = _run_command()
-    gc.freeze()  # Or, where it does free them, it would look through them all for garbage first.
-    sys.exit(status)
+def run_and_exit() -> NoReturn:
+    """Where that is safe, leave out Python's teardown, which is a twentieth of a short command's time."""
+    status = main()
+    if status or _thread._count() or not _RUN_PLUGINS.isdisjoint(sys.modules):
+        gc.freeze()  # Or it would look through every module for garbage first.
+        sys.exit(status)
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
 
 
-def _run_command() -> int:
+def main() -> int:
     name = "fluxlite"
     _open_standard_streams()
     try:

@@ -64,19 +64,38 @@ def test_a_command_that_starts_no_broker_does_not_import_trio(command, tmp_path)
     assert "trio" not in imports.split()
 
 
-def test_a_command_that_succeeds_runs_exit_handlers_and_then_skips_pythons_teardown(tmp_path):
-    program = """if True:
-        import atexit, sys
+def said_at_exit(before):
+    """What a process prints that does something `before` it runs a command which succeeds."""
+    program = f"""if True:
+        import atexit, sys, threading
         from fluxlite import cli
         from fluxlite.cli.commands import version
 
-        class Kept:
-            def __del__(self):
-                print("torn down")
-
-        kept = Kept()
-        version.main = lambda args: atexit.register(print, "handled", end="") and None
+        version.main = lambda args: None
         sys.argv[1:] = ["version"]
-        cli.main()
+        {before}
+        cli.run_and_exit()
     """
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "handled"
+    return subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
+UNFLUSHED = "kept = open(1, 'w', closefd=False); kept.write('torn down')"
+
+
+def test_a_command_that_succeeds_runs_exit_handlers_and_then_skips_pythons_teardown():
+    assert said_at_exit(f"{UNFLUSHED}; atexit.register(print, 'handled', end='')") == "handled"
+
+
+def test_a_command_waits_for_threads():
+    late = "lambda: (threading.main_thread().join(), print('late'))"
+    assert said_at_exit(f"threading.Thread(target={late}).start()") == "late\n"
+
+
+@pytest.mark.parametrize("module", ["cli.site_options", "instance.config_check", "sim"])
+def test_a_command_that_may_have_run_a_plugin_has_its_open_files_flushed(module):
+    assert said_at_exit(f"import fluxlite.{module}; {UNFLUSHED}") == "torn down"
+
+
+def test_a_program_that_calls_main_keeps_its_own_exit_status():
+    program = "import sys, fluxlite.cli; sys.exit(fluxlite.cli.main() + 3)"
+    assert subprocess.run([sys.executable, "-c", program, "version"], capture_output=True).returncode == 3
