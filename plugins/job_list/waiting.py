@@ -30,6 +30,7 @@ T = TypeVar("T")
 MOST_READERS_AT_ONCE = 16
 
 _OUTCOME = f"jobs.id, result, waitstatus, {RETURNCODE}, details"
+_SUCCEEDED = "result = 'COMPLETED' AND details = ''"  # There is no more to say of such a job.
 
 
 def _outcome(id: int, result: Result, waitstatus: int, returncode: int, details: str) -> Outcome:
@@ -112,18 +113,23 @@ class Waiting:
     @serves("job-list.wait", guests=True, reads=True)
     def wait(self, call: Call, request: Wait) -> None:
         ids = list(dict.fromkeys(request.ids))
-        rows = self._host.query(f"SELECT userid, state, {_OUTCOME} FROM {BY_IDS}", (as_json(ids),))
+        rows = self._host.query(
+            f"SELECT jobs.id, userid, state = 'INACTIVE', {_SUCCEEDED} FROM {BY_IDS}", (as_json(ids),)
+        )
         if len(rows) < len(ids):
-            known = {row[2] for row in rows}
+            known = {row[0] for row in rows}
             raise unknown(next(id for id in ids if id not in known))
-        outcomes, active = {}, []
-        for userid, state, id, *rest in rows:
+        active, ended, succeeded = [], [], set()
+        for id, userid, has_ended, has_succeeded in rows:
             if userid != call.userid:
                 call.require_user(userid, f"job {f58(id)}")
-            if state == "INACTIVE":
-                outcomes[id] = _outcome(id, *rest)
-            else:
+            if not has_ended:
                 active.append(id)
+                continue
+            ended.append(id)
+            if has_succeeded:
+                succeeded.add(id)
+        outcomes = self._outcomes(ended, succeeded)
         if active:
             self._begin(call, active, _PendingWait(request.ids, outcomes, len(active)))
         else:
@@ -143,11 +149,15 @@ class Waiting:
         if pending.missing:
             self._for_jobs.remove(pending.ids, call)
 
-    def _collect_outcomes(self, ended: list[int], succeeded: set[int]) -> None:
+    def _outcomes(self, ended: list[int], succeeded: set[int]) -> dict[int, Outcome]:
         outcomes = {id: Outcome(id, "COMPLETED", 0, 0, 0, None) for id in ended if id in succeeded}
         if others := [id for id in ended if id not in succeeded]:
             rows = self._host.query(f"SELECT {_OUTCOME} FROM {BY_IDS}", (as_json(others),))
             outcomes |= {row[0]: _outcome(*row) for row in rows}
+        return outcomes
+
+    def _collect_outcomes(self, ended: list[int], succeeded: set[int]) -> None:
+        outcomes = self._outcomes(ended, succeeded)
         for id in ended:
             for call, pending in self._for_jobs.take(id):
                 if id not in outcomes:

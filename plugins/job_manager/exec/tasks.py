@@ -200,7 +200,7 @@ class RealTasks:
         fatal = self.job.fatal
         if fatal is not None and fatal.wait_status is not None:
             status = fatal.wait_status
-        return events.Finish(status, round(cpu_time, 6), max_rss)
+        return events.Finish(status, round(cpu_time * 1e6) / 1e6, max_rss)
 
 
 class SimulatedTasks:
