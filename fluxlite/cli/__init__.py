@@ -78,13 +78,16 @@ def _split(words: list[str]) -> tuple[str, str, list[str]]:
 def run_and_exit() -> NoReturn:
     """Where that is safe, leave out Python's teardown, which is a twentieth of a short command's time."""
     status = main()
-    if status or _thread._count() or not _RUN_PLUGINS.isdisjoint(sys.modules):
-        gc.freeze()  # Or it would look through every module for garbage first.
-        sys.exit(status)
-    atexit._run_exitfuncs()
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)
+    if not _RUN_PLUGINS.isdisjoint(sys.modules):
+        gc.unfreeze()
+    elif status or _thread._count():
+        gc.freeze()  # At least it need not look through every module for garbage.
+    else:
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
+    sys.exit(status)
 
 
 def main() -> int:
