@@ -55,6 +55,25 @@ test_expect_success 'a killed shell fails its job, and leaves no process and no 
     fluxlite run true
 '
 
+test_expect_success 'output that is lost while its shell and its broker are both dead is reported' '
+    start_instance
+    id=$(fluxlite submit sh -c "echo \$PPID >shell; echo precious; $WAIT")
+    eventually grep -rq precious state/output
+    await "$id" start
+    key=$(readlink "/proc/$(cat shell)"/fd/* | grep "\.key$")
+    cp "$key" begun
+    crash
+    touch go
+    eventually test_expect_code 1 cmp -s "$key" begun
+    kill -KILL "$(cat shell)"
+    eventually gone "$(cat shell)"
+    truncate -s 0 state/output/*
+    start_instance
+    await "$id" clean
+    is "$(field "$id" result)" COMPLETED
+    fluxlite job eventlog "$id" | grep "some output from rank 0 was lost"
+'
+
 test_expect_success 'no shell lingers after a shutdown' '
     start_instance
     shell=$(fluxlite run sh -c "echo \$PPID")
