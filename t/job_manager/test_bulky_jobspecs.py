@@ -40,8 +40,9 @@ def submit(leader, text, tokens=("one",), urgency=16):
     return replies[0].result.ids[0]
 
 
-def test_it_is_taken_once_updated_recovered_and_run_whole_without_being_decoded(leader):
-    text = with_user(b'{"lists":[%b[]]}' % (b"[]," * MANY), site=[[]] * 1000)
+@pytest.mark.parametrize("count", [MANY // 3, MANY])  # Within limits.jobspec-values, and past it.
+def test_it_is_taken_once_updated_recovered_and_run_whole_without_being_decoded(leader, count):
+    text = with_user(b'{"lists":[%b[]]}' % (b"[]," * count), site=[[]] * 1000)
     tracemalloc.start()
     id = submit(leader, text, ["repeated"] * 2, urgency=0)
     leader.call("job-manager.update", {"id": id, "changes": {"attributes.system.duration": 9}})

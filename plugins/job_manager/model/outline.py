@@ -23,6 +23,7 @@ PIECE_BYTES = 32 << 10
 PIECE_COST = 3000  # In the units of broker/slices.py.
 
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_COMMA = re.compile(b",")
 _NESTING = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As signed bytes.
 _NO_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 _PUNCTUATION = bytes.maketrans(b"[{]},:", b"      ")
@@ -45,6 +46,7 @@ class Outline:
         """`needed` are paths that are to be changed. Whatever is wrong with it is left for its decoder."""
         self.text = jobspec
         self._bulk: list[tuple[msgspec.Raw, int]] = []  # Each with its depth.
+        self._hidden: list[str] = []  # Their paths.
         self._needed = needed
         if len(jobspec) >= LEAST_JOBSPEC_BYTES:
             with suppress(ValueError, RecursionError):
@@ -67,7 +69,12 @@ class Outline:
         if len(value) < LEAST_BULK_BYTES or any(_overlap(path, each) for each in self._needed):
             return value
         self._bulk.append((value, depth))
+        self._hidden.append(path)
         return msgspec.Raw(b'{"%b":%d}' % (self._mark, len(self._bulk) - 1))
+
+    def hides(self, paths: Collection[str]) -> bool:
+        """Whether it lacks something that a change to these paths needs."""
+        return any(_overlap(hidden, path) for hidden in self._hidden for path in paths)
 
     def parsed(self) -> Any:
         """Of a stored jobspec. The limits that held at submission may have been higher than today's."""
@@ -84,7 +91,7 @@ class Outline:
     def check_bulk(self, max_depth: int) -> Iterator[int]:
         """In slices, raise what `document.parse_json` would. Its grammar has been checked already."""
         for value, depth in self._bulk:
-            for piece in _without_strings(bytes(value)):
+            for piece in _without_strings(memoryview(value)):
                 steps = memoryview(piece.translate(_NESTING, _NO_BRACKETS)).cast("b")
                 depths = list(accumulate(steps, initial=depth))
                 if max(depths) > max_depth:
@@ -99,12 +106,12 @@ def _overlap(path: str, other: str) -> bool:
     return f"{path}.".startswith(f"{other}.") or other.startswith(f"{path}.")
 
 
-def _without_strings(text: bytes) -> Iterator[bytes]:
+def _without_strings(text: memoryview) -> Iterator[bytes]:
     """In pieces that end at a comma, so that no number, character or escape is cut."""
     at, is_in_string = 0, False
     while at < len(text):
-        end = text.find(b",", at + PIECE_BYTES) + 1 or len(text)
-        piece, at = text[at:end], end
+        end = comma.end() if (comma := _COMMA.search(text, at + PIECE_BYTES)) else len(text)
+        piece, at = bytes(text[at:end]), end
         document.decode(piece, "utf-8")
         parts = piece.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')
         yield b"".join(parts[is_in_string::2])

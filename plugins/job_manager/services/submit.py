@@ -16,7 +16,7 @@ from fluxlite.plugins.job_manager.jobtap.dispatch import Dispatcher
 from fluxlite.plugins.job_manager.model import events
 from fluxlite.plugins.job_manager.model.job import DEFAULT_URGENCY, Job
 from fluxlite.plugins.job_manager.model.jobspec_checks import MOST_DEPENDENCIES, check_bounds, check_jobspec
-from fluxlite.plugins.job_manager.model.outline import Outline
+from fluxlite.plugins.job_manager.model.outline import LEAST_JOBSPEC_BYTES, Outline
 from fluxlite.plugins.job_manager.requests import Submit, Submitted, SweepPart
 from fluxlite.plugins.job_manager.services.bulky_submissions import invalid, outline_all
 from fluxlite.plugins.job_manager.services.jobspec_template import JobspecTemplate
@@ -78,7 +78,10 @@ class Submissions:
         lines = call.payload.split(b"\n", 2 * len(request.jobs))
         if any(max(jobspec, environment) >= len(lines) for jobspec, environment, _ in request.jobs):
             raise Error("a job names a document that the request lacks")
-        if document.may_have_more_values(call.payload, self._host.config.limits.jobspec_values):
+        most_values = self._host.config.limits.jobspec_values
+        if max(map(len, lines)) >= LEAST_JOBSPEC_BYTES or document.may_have_more_values(
+            call.payload, most_values
+        ):
             steps = self._submit_bulky(call, request, lines)
             call.on_abandon = steps.close  # Its payload then no longer counts against its user.
             self._host.in_slices(steps)
