@@ -12,6 +12,9 @@ class Receiver(Protocol):
     def leader_listens(self, listens: bool) -> None:
         """Whether the leader's machine holds a connection from this follower. A busy one's does."""
 
+    def key_accepted(self) -> None:
+        """On the leader: some follower has proved its key, and is about to finish its handshake."""
+
 
 class Transport(Protocol):
     """Frames may be delayed, reordered, repeated and dropped, but not altered or forged."""

@@ -282,7 +282,9 @@ class ZeroMQ:
         version, request, _domain, address, _name, _mechanism, key = self._zap_socket.recv_multipart(_NOW)
         is_admitted = z85.encode(key) in self._admitted
         self._zap_socket.send_multipart([version, request, b"200" if is_admitted else b"400", b"", b"", b""])
-        if not is_admitted:
+        if is_admitted:
+            self._receiver.key_accepted()
+        else:
             self._complain(f"refused a peer at {printable(address.decode())} that does not have the key")
 
     def _complain(self, text: str) -> None:

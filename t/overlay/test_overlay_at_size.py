@@ -86,6 +86,16 @@ def test_no_node_is_lost_while_others_are_still_joining(slow):
     assert network[0].take() == [NodeLost(4)]
 
 
+def test_handshakes_count_as_joining_but_not_for_ever(slow, monkeypatch):
+    monkeypatch.setattr(pace, "LONGEST_QUEUE_S", 3 * TIMEOUT_S)
+    network = Network(start=[0])
+    for expected in [], [NodeLost(1)]:
+        for _ in range(3):
+            network.ports[0].receiver.key_accepted()
+            network.run(TIMEOUT_S)
+        assert network[0].take() == expected
+
+
 def test_a_follower_keeps_its_place_in_a_busy_leader_s_queue_and_seldom_repeats_its_hello(slow):
     network = Network(start=[1])
     network.ports[1].receiver.leader_listens(True)
