@@ -16,7 +16,7 @@ CORES = len(os.sched_getaffinity(0))
 TASK_S = 0.010
 WINDOW_S = 3.0
 
-_EXECUTOR = """
+EXECUTOR = """
 import os, sys
 sys.path.remove("")  # The current folder may be a checkout.
 from flux.job import FluxExecutor, JobspecV1
@@ -38,7 +38,7 @@ def executor(command: str, scale: float) -> str:
 
     def rates() -> tuple[float, float]:
         with instance(command) as flux:
-            through_s = flux.seconds("python", "-c", _EXECUTOR, str(count))
+            through_s = flux.seconds("python", "-c", EXECUTOR, str(count))
             copies_s = flux.seconds("submit", f"--cc=1-{count}", "--quiet", "--wait", "true", "{cc}")
         return count / through_s, count / copies_s
 
@@ -50,7 +50,7 @@ def _spinner(loops: int) -> list[str]:
     return ["sh", "-c", f"i=0; while [ $i -lt {loops} ]; do i=$((i + 1)); done"]
 
 
-def _by_xargs(task: list[str], count: int) -> tuple[float, float]:
+def by_xargs(task: list[str], count: int) -> tuple[float, float]:
     """The CPU time of each task with no resource manager, and the share of the cores' time that they use."""
     before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
     subprocess.run(["xargs", "-n1", f"-P{CORES}", *task], input=b"x\n" * count, check=True)
@@ -59,15 +59,20 @@ def _by_xargs(task: list[str], count: int) -> tuple[float, float]:
     return cpu_s / count, cpu_s / (CORES * took_s)
 
 
-def short(command: str, scale: float) -> str:
-    """A task spins for 10 ms, its own start included. It is measured under xargs just before each round."""
-    count, loops = round(1000 * scale), 5000
+def short_task() -> list[str]:
+    """It spins for 10 ms, its own start included."""
+    loops = 5000
     for _ in range(3):
-        loops = round(loops * TASK_S / _by_xargs(_spinner(loops), 20)[0])
-    task = _spinner(loops)
+        loops = round(loops * TASK_S / by_xargs(_spinner(loops), 20)[0])
+    return _spinner(loops)
+
+
+def short(command: str, scale: float) -> str:
+    """The task is measured under xargs just before each round."""
+    count, task = round(1000 * scale), short_task()
 
     def shares() -> tuple[float, float, float]:
-        task_s, floor = _by_xargs(task, max(count // 5, 1))
+        task_s, floor = by_xargs(task, max(count // 5, 1))
         with instance(command) as flux:
             took_s = flux.seconds("submit", f"--cc=1-{count}", "--quiet", "--wait", *task)
         return count * task_s / (CORES * took_s), floor, task_s
