@@ -67,7 +67,7 @@ class Helper:
 
 
 class ShellJob:
-    """Built-in plugins also use `context`, `sizes`, `resources`, `callback`, `send` and `receive`.
+    """Built-in plugins also use `context`, `sizes`, `resources`, `pids`, `callback`, `send` and `receive`.
 
     The rest that `Job` lacks is for `RealTasks`.
     """
@@ -135,6 +135,11 @@ class ShellJob:
     @property
     def name(self) -> str:
         return self._here.plan.name
+
+    @property
+    def pids(self) -> list[int]:
+        """Of the tasks that have not been reaped, so that none can be another's."""
+        return list(self._tree.leaders)
 
     @property
     def jobspec(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """PMIx, for Open MPI: the shell's side of the server that shell/pmix/ describes."""
 
+import _socket
 import os
 import socket
 import sys
@@ -26,7 +27,7 @@ MOST_EARLY_BYTES = 1 << 20  # Of other nodes' requests, which they repeat, while
 
 class Pmix(Plugin):
     def __init__(self) -> None:
-        self._sockets: list[socket.socket] = []
+        self._sockets: list[_socket.socket] = []
         self._watches: list[Handle] = []
         self._helper: socket.socket | None = None
         self._writing: Handle | None = None
@@ -95,7 +96,7 @@ class Pmix(Plugin):
 
     def _find_library(self) -> str | None:
         try:
-            return search.find(self._job.options.get("pmix.library"), self._job.environment)
+            return search.find(self._job.options.get("pmix.library"), self._job.environment, self._job.pids)
         except Error as error:
             self._job.fail(f"the job needs PMIx, but {error}")
             return None
@@ -114,7 +115,7 @@ class Pmix(Plugin):
         elif (library := self._find_library()) is not None:
             self._start_helper(library, task)
 
-    def _start_helper(self, library: str, task: socket.socket) -> None:
+    def _start_helper(self, library: str, task: _socket.socket) -> None:
         job = self._job
         # It has the job's variables, for libpmix, but PYTHONPATH and the like are not meant for it.
         path = [*sys.path, os.path.dirname(os.path.dirname(errors.__file__))]  # -S skips editable installs.

@@ -7,7 +7,8 @@ relays each connection to the port that libpmix opens (relay.py).
 
 Waiting has two more uses. The task has loaded its own libpmix by then, which is the best one to serve
 it with (search.py). And if there is none, the job can be failed, where Open MPI, finding no server,
-would make each task a world of its own. The price is that tasks wait for the helper's imports.
+would make each task a world of its own. The price is that tasks wait for the helper's imports. So it
+uses `_socket`, `_signal`, `_thread` and `_queue` without their wrappers, which would take 5 ms.
 
     task --TCP--> helper: relay, libpmix, server.py --protocol.py--> shell --> the other nodes' shells
 """

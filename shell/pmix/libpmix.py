@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import os
+from _queue import SimpleQueue
 from collections.abc import Callable, Sequence
-from queue import SimpleQueue
 
 from fluxlite.errors import Error
 from fluxlite.light_typing import TYPE_CHECKING, Any

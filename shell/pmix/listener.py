@@ -1,6 +1,6 @@
 """The port that a job's tasks are told of. The shell takes its first connection, and the helper the rest."""
 
-import socket
+import _socket as socket
 from contextlib import suppress
 
 GREETING_BYTES = 4096
@@ -18,7 +18,7 @@ def listen() -> socket.socket:
 def accept_task(listener: socket.socket, namespace: str) -> socket.socket | None:
     """Anyone on the node can connect, but a PMIx client of this job begins by naming the job."""
     try:
-        connection, _ = listener.accept()
+        connection = socket.socket(fileno=listener._accept()[0])  # type: ignore[attr-defined]
     except (BlockingIOError, ConnectionError):
         return None
     with suppress(OSError):

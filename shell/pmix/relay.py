@@ -1,10 +1,10 @@
 """Carrying tasks' connections from the port that they were told of to the one that libpmix has opened."""
 
+import _socket as socket
 import select
-import socket
+from _thread import start_new_thread
 from collections.abc import Callable
-from contextlib import suppress
-from threading import Thread
+from contextlib import closing, suppress
 
 CHUNK_BYTES = 1 << 16
 ERR_UNREACH = -25
@@ -12,12 +12,13 @@ ERR_UNREACH = -25
 
 def carry(task: socket.socket, server: tuple[str, int], refused: Callable[[int], None]) -> None:
     """In a thread of its own. `refused` gets libpmix's status if it does not admit the task."""
-    Thread(target=_carry, args=(task, server, refused), daemon=True).start()
+    start_new_thread(_carry, (task, server, refused))
 
 
 def _carry(task: socket.socket, address: tuple[str, int], refused: Callable[[int], None]) -> None:
     try:
-        server = socket.create_connection(address)
+        server = socket.socket()
+        server.connect(address)
     except OSError:
         refused(ERR_UNREACH)
         return
@@ -25,7 +26,7 @@ def _carry(task: socket.socket, address: tuple[str, int], refused: Callable[[int
     for each in task, server:
         each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         ready.register(each, select.POLLIN)
-    with task, server, suppress(ConnectionError):
+    with closing(task), closing(server), suppress(ConnectionError):
         while True:
             for fd, _ in ready.poll():
                 source, sink = (task, server) if fd == task.fileno() else (server, task)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import _signal as signal  # type: ignore[import-not-found]
+import _socket as socket
 import marshal
 import os
 import select
-import signal
-import socket
 import time
+from _queue import Empty, SimpleQueue
+from _thread import start_new_thread
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
-from threading import Thread
 
 from fluxlite.errors import Error
 from fluxlite.formats.text import printable
@@ -201,7 +201,7 @@ def main() -> None:
         del os.environ[name]
     os.environ.update(PMIX_MCA_gds="hash", PMIX_MCA_psec="native")  # As the tasks were told.
     shell = socket.socket(fileno=protocol.SHELL_FD)
-    stream = shell.makefile("rb")
+    stream = open(protocol.SHELL_FD, "rb", closefd=False)  # noqa: SIM115
 
     def read() -> Any:
         with suppress(ConnectionError, EOFError):
@@ -222,8 +222,8 @@ def main() -> None:
     try:
         server = Server(setup, tell)
         address = server.start()
-        Thread(target=follow_shell, daemon=True).start()
-        Thread(target=_admit, args=(setup["namespace"], address, server.refused), daemon=True).start()
+        start_new_thread(follow_shell, ())
+        start_new_thread(_admit, (setup["namespace"], address, server.refused))
         server.run()
     except (Error, OSError) as error:
         tell(("fail", f"PMIx: {error}", 1))

@@ -51,6 +51,13 @@ def test_a_frequent_command_puts_off_what_only_some_of_its_options_need(command,
     assert unused & loaded(LOAD) <= loaded("import argparse, json, sys; print(*sys.modules)")
 
 
+def test_the_pmix_helper_for_which_tasks_wait_imports_nothing_slow():
+    code = "import sys, fluxlite.shell.pmix.server; print(*sys.modules)"
+    path = {"PYTHONPATH": ":".join([str(Path(__file__).parents[2]), *sys.path])}
+    loaded = subprocess.check_output([sys.executable, "-S", "-c", code], env=path, text=True)
+    assert (SLOW | {"enum", "re", "threading"}) & set(loaded.split()) == set()
+
+
 # `completion` loads every command.
 @pytest.mark.parametrize(
     "command", ["completion bash", "config check /dev/null", "R encode --local", "shutdown"]
