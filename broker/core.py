@@ -33,7 +33,7 @@ from fluxlite.messages.broker import JobsAreRunning, JournalChanged, ModuleLoade
 T = TypeVar("T")
 Factory = Callable[[Host], Module]
 
-MOST_ROUNDS = 2  # Of timers in a turn, so that what falls due during a long one shares its commit.
+MOST_ROUNDS = 3  # Of timers in a turn, so that what falls due during a long one shares its commit.
 MOST_RESTARTS = 5
 RESTART_WINDOW_S = 60.0
 JOURNAL_RETRY_S = 0.5
