@@ -241,6 +241,17 @@ def test_a_purge_changes_no_verdict_and_takes_the_sweep_with_its_last_job(leader
     assert leader.count("sweeps") == 0
 
 
+def test_a_purged_sweep_is_gone_though_a_job_that_waited_for_it_is_active(leader):
+    [id] = sweep(leader, 1)
+    dependent = leader.submit(after("afterok", id))
+    leader.advance(11)
+    leader.call("job-manager.purge", {"ids": [id]})
+    assert leader.state(dependent) == "RUN"
+    with pytest.raises(Error, match="does not exist"):
+        leader.call("sweep.limit", {"id": id, "max_running": 1})
+    assert leader.count("sweeps") == 0
+
+
 def test_a_refused_sweep_leaves_no_trace(leader):
     with pytest.raises(Error, match="unsatisfiable"):
         sweep(leader, 2, jobspec(nodes=9))

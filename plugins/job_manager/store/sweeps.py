@@ -82,7 +82,11 @@ class SweepStore:
     # Reading
 
     def get(self, id: int) -> Sweep | None:
-        return self._known.get(id) or next(iter(self._select("id = ?", id)), None)
+        sweep = self._known.get(id)
+        if sweep and (not sweep.record.t_inactive or id in self._changed or sweep in self._uncommitted):
+            return sweep
+        # One that has ended may have been purged, though a plugin still has a view of it.
+        return next(iter(self._select("id = ?", id)), None)
 
     def of_job(self, id: int) -> int | None:
         """A stored job's sweep, which is 0 if it is in none."""
