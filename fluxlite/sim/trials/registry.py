@@ -1,23 +1,24 @@
 """Every kind of trial, and how a seed draws and runs some."""
 
 import traceback
+from collections.abc import Iterator
 from contextlib import ExitStack
 from random import Random
 
 import msgspec
 
 from fluxlite.sim.eventlogs.history import Violation
+from fluxlite.sim.trials.job_manager.registry import JOB_MANAGER
 from fluxlite.sim.trials.trial import Broken, Note, Trial
 
 SCHEDULERS: tuple[type[Trial], ...] = ()
-
-JOB_MANAGER: tuple[type[Trial], ...] = ()
 
 NODES: tuple[type[Trial], ...] = ()
 
 AREAS = SCHEDULERS, JOB_MANAGER, NODES  # They take turns.
 TRIALS = {kind.__name__: kind for area in AREAS for kind in area}
 SEEDS_APART = 3
+GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples spread most evenly between whole numbers.
 
 
 class Run(msgspec.Struct, forbid_unknown_fields=True):
@@ -34,9 +35,16 @@ def draw(seed: int) -> list[Run]:
     random = Random(seed)
     return [
         Run(kind.__name__, random.getrandbits(32), [random.getrandbits(24) for _ in range(kind.moves)])
-        for kind in (() if rest else AREAS[turn % len(AREAS)])
-        for _ in range(kind.per_seed)
+        for kind in (() if rest else _due(AREAS[turn % len(AREAS)], turn // len(AREAS)))
     ]
+
+
+def _due(area: tuple[type[Trial], ...], turn: int) -> Iterator[type[Trial]]:
+    """Kinds that run less than once a seed take turns, so that each has its share of any short range."""
+    owed = turn * GOLDEN_RATIO % 1
+    for kind in area:
+        times, owed = divmod(owed + kind.per_seed, 1)
+        yield from [kind] * int(times)
 
 
 def run(planned: Run, trace: Note | None = None) -> Violation | None:

@@ -43,7 +43,7 @@ class Trial:
     """All chance comes from `random`, which starts afresh at each move, so that moves can be left out."""
 
     moves: ClassVar[int]  # In one trial.
-    per_seed: ClassVar[int]
+    per_seed: ClassVar[float]  # On average, among the seeds of its area.
 
     def __init__(self, random: Random, note: Note | None, at_exit: ExitStack) -> None:
         self.random = random

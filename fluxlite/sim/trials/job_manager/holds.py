@@ -1,0 +1,356 @@
+"""Holds, gates and units, under a plugin that fails, forgets, and is replaced, removed and suspended."""
+
+from typing import Any
+
+from fluxlite import jobtap
+from fluxlite.broker.virtual import OWNER
+from fluxlite.errors import Error
+from fluxlite.formats.eventlog import Entry
+from fluxlite.formats.jobid import f58
+from fluxlite.messages.exec import Outcome
+from fluxlite.messages.jobs import Allocations
+from fluxlite.sim.trials.job_manager.base import Impossible, JobManagerTrial
+from fluxlite.sim.trials.job_manager.held_job import EPILOG_TOPICS, PROLOG_TOPICS, HeldJob, OpenHold, Presence
+from fluxlite.sim.trials.job_manager.holder import GATES, NAME, Holder, Kind, OpenGate, Planned
+from fluxlite.sim.trials.job_manager.leader import NODES
+from fluxlite.sim.trials.trial import move
+
+MOST_JOBS = 3
+TOPICS: dict[Kind, tuple[str, ...]] = {
+    "dependency": ("job.dependency.plain", "job.state.depend"),
+    "prolog": PROLOG_TOPICS,
+    "epilog": EPILOG_TOPICS,
+}
+FAILURES = Outcome(1 << 8), Outcome(0, died=True), Outcome(0, timed_out=True)
+UNIT = jobtap.Unit("wrong", (jobtap.Command(("true",)),))
+
+
+def _gist(entry: Entry) -> tuple[object, ...]:
+    name, context = entry.name, entry.context
+    if "status" in context and "description" in context:
+        return (
+            name,
+            context["description"],
+            context["status"],
+            context.get("ranks", ""),
+            context.get("note", ""),
+        )
+    keys = {"exception": ["type", "note"], "finish": ["status"], "partial-free": ["ranks"]}
+    return name, *(context[key] for key in keys.get(name, ["description"] * ("description" in context)))
+
+
+class Holds(JobManagerTrial):
+    moves = 80
+    per_seed = 0.16
+    plugins = (NAME,)
+
+    def prepare(self) -> dict[str, Any]:
+        self.has_gates, self.is_broken = self.chance(0.3), False
+        self.handles: dict[tuple[int, str], jobtap.Hold] = {}
+        self.gates: list[OpenGate] = []
+        self._jobs: dict[int, HeldJob] = {}
+        self._new: HeldJob | None = None  # The one that is being submitted.
+        self._raising: dict[int, str] = {}
+        self._presence: Presence = "loaded"
+        self.offer(NAME, Holder)
+        return {"job-manager": {"release-after": 1.5}}
+
+    # What the plugin asks
+
+    def planned(self, job: jobtap.Job, topic: str) -> list[Planned]:
+        if self._new is not None and job.id not in self._jobs:
+            self._jobs[job.id], self._raising[job.id] = self._new, self._new.raises_in
+        plan = self._jobs[job.id].plan if job.id in self._jobs else []
+        return [each for each in plan if each.topic == topic and each.name not in GATES.values()]
+
+    def raises(self, job: jobtap.Job, topic: str) -> bool:
+        if is_due := self._raising.get(job.id) == topic:
+            self._raising[job.id] = ""
+        return is_due
+
+    # What happens to jobs
+
+    def _plan(self) -> list[Planned]:
+        random, plan = self.random, list[Planned]()
+        for kind, topics in TOPICS.items():
+            for number in range(random.choice([0, 0, 1] if kind == "dependency" else [0, 1, 1, 2])):
+                each = Planned(kind, f"{kind}{number}", random.choice([*topics, topics[-1]]))
+                each = each._replace(cancel_on_exception=random.choice([None, None, True, False]))
+                if each.topic in ("job.prolog", "job.epilog") and self.chance(0.7):
+                    each = each._replace(unit=random.choice(["finishes", "finishes", "lingers", "raises"]))
+                    each = each._replace(ranks=random.choice([None, None, None, (0, 2), (1,)]))
+                    each = each._replace(last=each.unit == "finishes" and self.chance(0.8))
+                plan.append(each)
+        for (topic, name), kind in zip(GATES.items(), TOPICS, strict=True) if self.has_gates else ():
+            plan += [Planned(kind, name, topic)] * (kind != "dependency" or self.chance(0.4))
+        return plan
+
+    @move(6)
+    def submit_job(self) -> None:
+        self.only_if(len(self._jobs) < MOST_JOBS)
+        plan = self._plan()
+        topics = [topic for topic in ("job.dependency.plain", *GATES) if any(p.topic == topic for p in plan)]
+        schemes = [topic.rpartition(".")[2] for topic in topics if "dependency" in topic]
+        spec = {"nodes": NODES, "dependencies": [{"scheme": each, "value": "open"} for each in schemes]}
+        if self._presence == "suspended" or (schemes and self._presence != "loaded"):
+            self.only_if(self.chance(0.2))
+            self.submit(
+                spec, refusal="is suspended" if self._presence == "suspended" else "unknown dependency"
+            )
+            return
+        raises_in = self.random.choice(["job.prolog", "job.epilog"]) if self.chance(0.15) else ""
+        job = self._new = HeldJob(plan, raises_in, NODES, self._holds)
+        self.say(f"the plan is {plan}, and to raise in '{raises_in}'")
+        (id,) = self.submit(spec)
+        self._jobs[id], self._new = job, None
+        self._raising.setdefault(id, raises_in)
+        for topic in "job.dependency.plain", "job.dependency.gate", "job.state.depend":
+            job.call(topic, self._presence)
+
+    def _holds(self) -> list[tuple[int, HeldJob, OpenHold]]:
+        return [(id, job, hold) for id, job in self._jobs.items() for hold in job.open.values()]
+
+    @move(8)
+    def finish_hold(self) -> None:
+        id, job, hold = self.one_of(
+            (id, job, hold)
+            for id, job, hold in self._holds()
+            if hold.is_taken and (not hold.running or self.chance(0.1))
+        )
+        status = self.random.choice([0, 0, 0, 0, 0, 0, 3, 2**31 - 1])
+        self.say(f"{hold.name} of job {f58(id)} ends with {status}")
+        if hold.is_gate:
+            (gate,) = [each for each in self.gates if (each.job, each.name) == (id, hold.name)]
+            gate.raises = bool(status)
+            gate.opened.set()
+            if status:
+                job.blame(hold.planned.topic)
+            if hold.name in job.open:
+                job.close(hold, 1 << 8 if status else 0)
+        else:
+            note, ranks = self.random.choice(["", "a note"]), self.random.choice([(), (), (0, 2)])
+            self.handles[id, hold.name].finish(status, note, ranks)
+            self.handles[id, hold.name].finish(1)
+            job.close(hold, status, note, ranks)
+
+    @move(14)
+    def end_unit(self) -> None:
+        id, _, hold = self.one_of(each for each in self._holds() if each[2].running)
+        rank, has_failed = self.one_of(sorted(hold.running)), self.chance(0.15)
+        self.say(f"{hold.name} of job {f58(id)} {'fails' if has_failed else 'passes'} on rank {rank}")
+        (process,) = [p for p in self.nodes.running(id, f"{hold.kind}:{NAME}:{hold.name}") if p.rank == rank]
+        self.nodes.end(process, self.random.choice(FAILURES) if has_failed else Outcome(0))
+        hold.running.remove(rank)
+        hold.ends[rank] = "failed" if has_failed else "passed"
+
+    @move(6)
+    def finish_tasks(self) -> None:
+        id = self.one_of(id for id, job in self._jobs.items() if job.phase == "tasks")
+        self.end_tasks(id)
+        self._jobs[id].finish_tasks(0, self._presence)
+
+    @move(2)
+    def cancel(self) -> None:
+        id = self.one_of(self._jobs)
+        self.ask("job-manager.raise", ids=[id])
+        self._jobs[id].fail("cancel", "")
+
+    @move(5)
+    def pass_time(self) -> None:
+        """A prolog that has failed somewhere is stopped, and nodes that have passed their epilogs go."""
+        self.only_if(any(hold.ends for _, _, hold in self._holds()))
+        self.pass_s(2)
+        for job in self._jobs.values():
+            job.release_early()
+            for hold in job.of("prolog"):
+                if hold.is_taken and hold.ranks("failed"):
+                    hold.stop()
+
+    @move(1.5)
+    def misuse(self) -> None:
+        """None of this may change anything."""
+        id, _, hold = self.one_of(each for each in self._holds() if each[2].is_taken and not each[2].is_gate)
+        handle = self.handles[id, hold.name]
+        misuses: list[Any] = [lambda status=status: handle.finish(status) for status in (-1, 2**31, 1.0)]
+        if hold.kind == "dependency" or (hold.planned.unit and hold.is_reported):
+            misuses.append(lambda: handle.run(UNIT, print))
+        for other in self._jobs if self._presence == "loaded" else ():
+            view, phase = self.view(other), self._jobs[other].phase
+            on_time = {"waiting": "dependency", "prologs": "prolog", "tasks": ""}.get(phase, "epilog")
+            for kind in TOPICS:
+                if kind != on_time and not self._jobs[other].fatals:
+                    misuses.append(lambda view=view, kind=kind: view.hold(kind, "wrong"))
+                elif kind != on_time:
+                    late = view.hold(kind, "late")
+                    late.run(UNIT, print) if kind != "dependency" else late.finish()
+                    due = False, 15, kind != "epilog"
+                    self.expect("a hold that comes too late", (late.open, late.status, late.cancelled), due)
+        for number, misuse in enumerate(misuses):
+            try:
+                misuse()
+            except Error:
+                continue
+            self.fail(f"misuse {number} of {hold.name} of job {f58(id)} is not refused")
+
+    # What happens to the plugin
+
+    def _forget_some(self) -> None:
+        for _, job, hold in self._holds():
+            if not (hold.is_gate or hold.running or job.raises_in) and hold.is_reported and self.chance(0.15):
+                self.say(f"the plugin no longer asks for {hold.name}")
+                job.plan = [each for each in job.plan if each.name != hold.name]
+                return  # Which of two would fail the job is left open.
+
+    def _take_up(self) -> None:
+        self._presence = "loaded"
+        for _, job, hold in self._holds():
+            hold.is_taken = True
+            if hold.planned not in job.plan:
+                job.abandon(hold)
+
+    def _is_plain_to_take_up(self) -> bool:
+        """Callbacks that a plugin has missed would now open more holds."""
+        return all(
+            each.name in job.open or each.name in job.statuses or not job.of(each.kind)
+            for job in self._jobs.values()
+            for each in job.plan
+            if each.topic != {"ending": "job.epilog"}.get(job.phase)
+            and (each.topic != "job.event.finish" or job.has_finished)
+        ) and not any(
+            job.raises_in == f"job.{kind}" and job.of(kind) and job.phase != "ending"
+            for job in self._jobs.values()
+            for kind in TOPICS
+        )
+
+    @move(3)
+    def load(self) -> None:
+        self.only_if(self._is_plain_to_take_up())
+        self._forget_some()
+        self.ask("jobtap.load", source=NAME)
+        self._take_up()
+
+    @move(4)
+    def load_while_a_job_moves(self) -> None:
+        self.only_if(self._presence == "loaded" and self._is_plain_to_take_up())
+        self.only_if(not any(job.raises_in for job in self._jobs.values()))
+        sent = self.send("jobtap.load", source=NAME)
+        for _ in range(self.random.randint(1, 4)):
+            self.leader.broker.turn()
+        for act in self.random.sample([self.finish_tasks, self.end_unit, self.cancel, self.finish_tasks], 4):
+            try:
+                act()
+                break
+            except Impossible:
+                continue
+        self.leader.settle()
+        self.expect("the warnings of a load", sent.result, [])
+
+    @move(0.7)
+    def load_broken(self) -> None:
+        self.only_if(self._jobs)
+        self.is_broken = True
+        self.ask("jobtap.load", OWNER, "nothing has changed", source=NAME)
+        self.is_broken = False
+
+    @move(0.8)
+    def remove(self) -> None:
+        self.only_if(self._presence in ("loaded", "suspended") and self._can_orphan())
+        self.ask("jobtap.remove", name=NAME)
+        if self._presence == "loaded":
+            self._presence = "removed"
+        else:
+            self._orphan()
+
+    def _can_orphan(self) -> bool:
+        return all(len(job.of("prolog")) < 2 or job.fatals for job in self._jobs.values())
+
+    def _orphan(self) -> None:
+        """A dependency can wait for its plugin to come back. Resources cannot."""
+        self._presence = "absent"
+        for _, job, hold in self._holds():
+            hold.is_taken = False
+            if hold.kind != "dependency":
+                job.abandon(hold)
+
+    @move(2.5)
+    def restart_leader(self) -> None:
+        is_loaded = self._presence in ("loaded", "suspended")
+        self.only_if(self._is_plain_to_take_up() if is_loaded else self._can_orphan())
+        self.is_broken = is_loaded and bool(self._jobs) and self.chance(0.3)
+        if is_loaded and not self.is_broken:
+            self._forget_some()
+        self.say(f"the leader restarts{', and the plugin fails' * self.is_broken}")
+        stale = list(self.handles.values())
+        self.handles.clear()
+        self.restart()
+        self.leader.settle()
+        for handle in stale:
+            handle.finish(1)
+        if not is_loaded:
+            self._orphan()
+        elif self.is_broken:
+            self._presence, self.is_broken = "suspended", False
+            for _, _, hold in self._holds():
+                hold.is_taken = False
+        else:
+            self._take_up()
+
+    def compare(self) -> None:
+        for job in self._jobs.values():
+            job.advance(self._presence)
+        if self._presence == "removed" and not self._holds():
+            self._presence = "absent"
+        for id, job in list(self._jobs.items()):
+            news = [
+                each for each in self.news.get(id, ()) if each.name not in ("submit", "validate", "priority")
+            ]
+            self.expect(f"job {f58(id)} has", sorted(map(_gist, news)), sorted(job.entries))
+            job.entries = []
+            self._compare_handles(id, job)
+            if job.phase == "over":
+                del self._jobs[id]
+            else:
+                self.expect_why(id, self._why(job))
+        holds = [(id, hold) for id, _, hold in self._holds()]
+        gates = [(id, hold.name) for id, hold in holds if hold.is_gate and hold.is_taken]
+        self.expect("the running gates", sorted((each.job, each.name) for each in self.gates), sorted(gates))
+        units = [(id, hold.name, rank) for id, hold in holds for rank in hold.running]
+        running = [each for each in self.nodes.running() if each.key.unit]
+        shown = [(each.key.job, each.key.unit.rpartition(":")[2], each.rank) for each in running]
+        self.expect("the running units", sorted(shown), sorted(units))
+        held = {id: sum(1 << r for r in job.held) for id, job in self._jobs.items() if job.phase != "waiting"}
+        holdings = self.leader.broker.ask(Allocations()) or ()
+        self.expect("the ranks held", {each.job: each.resources.ranks for each in holdings}, held)
+
+    def _compare_handles(self, id: int, job: HeldJob) -> None:
+        for name in [*job.open, *job.statuses]:
+            handle, hold = self.handles.get((id, name)), job.open.get(name)
+            if handle is not None and (hold is None or hold.is_taken) and job.phase != "over":
+                due = hold is not None, job.statuses.get(name)
+                self.expect(f"{name} of job {f58(id)} is", (handle.open, handle.status), due)
+
+    def _why(self, job: HeldJob) -> str:
+        if job.is_stalled(self._presence):
+            return (
+                f"It waits for the plugin {NAME}, which failed at a restart and is suspended. The instance's"
+                " owner can load it again, as `fluxlite dmesg` says, or go on without it:"
+                f" `fluxlite jobtap remove {NAME}`."
+            )
+        gone = "" if self._presence == "loaded" else ", not loaded"
+        for kind, words in zip(
+            TOPICS,
+            (
+                "waits for",
+                "has its resources, and waits for",
+                "has ended, and keeps its resources until the end of",
+            ),
+            strict=True,
+        ):
+            if names := [f"the {kind} {hold.name} (plugin {NAME}{gone})" for hold in job.of(kind)]:
+                return f"It {words} {' and '.join(names)}."
+        return "It is running, and waits for nothing."
+
+    def wind_up(self) -> None:
+        if self._presence in ("loaded", "suspended"):
+            self.ask("jobtap.remove", name=NAME)
+        self.restart()

@@ -1,0 +1,299 @@
+"""What nodes still owe for a job: units that were cut off or will not die, housekeeping, and drains."""
+
+from collections.abc import Mapping
+from functools import partial
+from math import inf
+from typing import Any, ClassVar
+
+from fluxlite import jobtap
+from fluxlite.formats import idset
+from fluxlite.formats.jobid import f58
+from fluxlite.messages.exec import Outcome
+from fluxlite.messages.sched import Holdings
+from fluxlite.sim.trials.job_manager.base import GUEST, NO_JOB, JobManagerTrial
+from fluxlite.sim.trials.job_manager.leader import NODES
+from fluxlite.sim.trials.job_manager.nodes import Process
+from fluxlite.sim.trials.trial import move
+
+PROLOG, EPILOG, HOUSEKEEPING = "prolog:stages:mount", "epilog:stages:scrub", "housekeeping:"
+TIMEOUT_S, KILL_TIMEOUT_S, UNKILLABLE_S = 10.0, 3.0, 60.0
+RELEASE_AFTER_S = 4.5
+FAILURES = Outcome(1 << 8), Outcome(0, died=True), Outcome(15, timed_out=True)
+ALL_RANKS = frozenset(range(NODES))
+
+
+class Stages(jobtap.Plugin):
+    trial: ClassVar["NodeCleanup"]
+
+    def __init__(self) -> None:
+        self.trial.instance = self.instance
+
+    @jobtap.on("job.prolog")
+    def prolog(self, job: jobtap.Job) -> None:
+        if job.name == "prolog":
+            self.run(job.hold("prolog", "mount"), "mount")
+
+    @jobtap.on("job.epilog")
+    def epilog(self, job: jobtap.Job) -> None:
+        self.run(job.hold("epilog", "scrub"), "scrub")
+
+    def run(self, hold: jobtap.Hold, name: str) -> None:
+        commands = (jobtap.Command(("true",)),)
+        unit = jobtap.Unit(name, commands, timeout_s=TIMEOUT_S, kill_timeout_s=KILL_TIMEOUT_S)
+        hold.run(unit, partial(self.ended, hold))
+
+    def ended(self, hold: jobtap.Hold, failures: Mapping[int, Outcome]) -> None:
+        hold.finish()
+
+
+class Job:
+    def __init__(self, id: int, ranks: set[int], unit: str) -> None:
+        self.id, self.ranks, self.unit = id, ranks, unit
+        self.awaited, self.lost = set(ranks), set[int]()
+        self.is_fatal = False
+        self.give_up_at = inf
+        self.kept: set[int] = set()  # By housekeeping, which began at `t_freed`.
+        self.t_freed = 0.0
+
+    def time_prolog(self, now: float) -> None:
+        """Its commands may each be ended twice."""
+        if self.unit == PROLOG:
+            self.give_up_at = now + 2 * (TIMEOUT_S * (not self.is_fatal) + KILL_TIMEOUT_S) + UNKILLABLE_S
+
+
+class NodeCleanup(JobManagerTrial):
+    moves = 80
+    per_seed = 0.13
+    plugins = ("stages",)
+    foreseen = "release", "free", "prolog-finish"
+
+    def prepare(self) -> dict[str, Any]:
+        self._jobs: dict[int, Job] = {}
+        self._owed: dict[tuple[int, int], list[str]] = {}  # By rank and job: the units, in order.
+        self._drains: dict[int, set[str]] = {}  # Any of these may be the reason.
+        self._totals: dict[str, int | None] = {}
+        self._release_after_s = self.random.choice([0, RELEASE_AFTER_S, RELEASE_AFTER_S])
+        self.offer("stages", Stages)
+        housekeeping = {"command": ["true"], "release-after": self._release_after_s}
+        return {
+            "job-manager": {"housekeeping": housekeeping},
+            "pools": {"a": {"total": 1}, "b": {"total": 1}},
+        }
+
+    def start(self) -> None:
+        self.nodes.are_prompt = False
+
+    def may_log(self, error: str) -> bool:
+        return " for job " in error and error.startswith("rank ")
+
+    def _under_way(self) -> list[Job]:
+        return [job for job in self._jobs.values() if job.unit != HOUSEKEEPING]
+
+    def _fail(self, job: Job) -> None:
+        if not job.is_fatal:
+            job.is_fatal = True
+            job.time_prolog(self.now)
+
+    def _abandon(self, job: Job, ranks: set[int]) -> None:
+        if ranks := ranks & job.ranks - job.lost:
+            self.due(job.id, "release", ranks=idset.encode(ranks), final=False)
+            self._fail(job)
+            self._owed |= {(rank, job.id): [EPILOG] for rank in ranks & job.awaited if job.unit == EPILOG}
+            job.lost |= ranks
+            job.awaited -= ranks
+
+    def _advance(self, job: Job) -> None:
+        if job.unit == PROLOG and not job.awaited:
+            self.due(job.id, "prolog-finish")
+            self.due(job.id, "release", final=True)
+            job.unit, job.awaited, job.give_up_at = EPILOG, job.ranks - job.lost, inf
+            self._owed |= {(rank, job.id): [EPILOG] for rank in job.lost}
+        if job.unit == EPILOG and not job.awaited:
+            self.due(job.id, "free")
+            job.unit, job.kept, job.t_freed = HOUSEKEEPING, set(job.ranks), self.now
+            for rank in job.ranks:
+                self._owed.setdefault((rank, job.id), []).append(HOUSEKEEPING)
+        if job.unit == HOUSEKEEPING:
+            if not self._pending(job) or self.now >= job.t_freed + self._release_after_s:
+                job.kept = self._pending(job)
+            if not job.kept:
+                del self._jobs[job.id]
+
+    def _pending(self, job: Job) -> set[int]:
+        return {rank for rank in job.kept if (rank, job.id) in self._owed}
+
+    @move(6)
+    def submit_job(self) -> None:
+        self.only_if(len(self._jobs) < 3 and len(self._under_way()) < 2)
+        ranks, has_prolog = set(self.one_of([ALL_RANKS, {1, 2}, {0, 1}])) - self.nodes.lost, self.chance(0.5)
+        self.only_if(ranks)
+        spec = {"nodes": len(ranks), "constraints": {"ranks": [idset.encode(ranks)]}}
+        spec |= {"job": {"name": "prolog" * has_prolog}, "exec": {"test": {"run_duration": 0}}}
+        [id] = self.submit(spec, GUEST)
+        job = self._jobs[id] = Job(id, ranks, PROLOG if has_prolog else EPILOG)
+        job.time_prolog(self.now)
+        if not has_prolog:
+            self.due(id, "release", final=True)
+
+    def _processes(self) -> list[Process]:
+        return [each for each in self.nodes.running() if each.rank not in self.nodes.away]
+
+    @move(20)
+    def end_units(self) -> None:
+        unclean = {each.rank for each in self._strays()}  # There, the end of another unit counts only later.
+        processes = [
+            each for each in self._processes() if each.rank not in unclean or each.key.unit == PROLOG
+        ]
+        for process in self.random.sample(processes, self.one_of(range(1, len(processes[:2]) + 1))):
+            rank, (id, unit) = process.rank, (process.key.job, process.key.unit)
+            has_failed = unit != PROLOG and self.chance(0.25)
+            outcome = self.random.choice(FAILURES) if has_failed else Outcome(0, stopped=bool(process.stop))
+            self.nodes.end(process, outcome)
+            if unit in self._owed.get((rank, id), ()):
+                self._owed[rank, id].remove(unit)
+                self._owed = {place: units for place, units in self._owed.items() if units}
+                what = "epilog scrub" if unit == EPILOG else "housekeeping"
+                how = "timed out" if outcome.timed_out else "failed"
+                if has_failed:
+                    self._drains.setdefault(rank, set()).add(f"{what} {how} for job {f58(id)}")
+            elif id in self._jobs and self._jobs[id].unit == unit:
+                self._jobs[id].awaited.discard(rank)
+
+    @move(1.5)
+    def cancel(self) -> None:
+        job = self.one_of(self._under_way())
+        self.ask("job-manager.raise", ids=[job.id])
+        self._fail(job)
+
+    @move(3)
+    def lose_node(self) -> None:
+        rank = self.one_of(sorted(ALL_RANKS - {0} - self.nodes.lost))
+        self.nodes.lose(rank)
+        for job in self._under_way():
+            self._abandon(job, {rank})
+
+    @move(5)
+    def come_back(self) -> None:
+        self.nodes.say_hello(self.one_of(sorted(self.nodes.lost)))
+
+    @move(4)
+    def pass_time(self) -> None:
+        self.only_if(self._jobs)
+        first = min(job.give_up_at for job in self._jobs.values())
+        self.pass_s(min(self.random.choice([2, 4, 100]), first - self.now))
+        for job in self._jobs.values():
+            if job.give_up_at == self.now:
+                self._abandon(job, job.awaited)
+
+    @move(2.5)
+    def restart_leader(self) -> None:
+        """Only a node that is there, and has no strays, goes on with its release."""
+        is_early = any(job.kept - self._pending(job) for job in self._jobs.values())
+        self.only_if(not (is_early and (self.nodes.lost or self._strays())))
+        self.restart()
+        for job in self._jobs.values():
+            job.time_prolog(self.now)
+
+    @move(2)
+    def kill_housekeeping(self) -> None:
+        self.only_if(any(job.kept for job in self._jobs.values()))
+        id = self.one_of([None, None, NO_JOB, *self._jobs])
+        targets, ranks = self.one_of(
+            [(None, ALL_RANKS), ("1", {1}), ("[1-2]", {1, 2}), ("node[0,2]", {0, 2})]
+        )
+        hit = [
+            (rank, job.id)
+            for job in self._jobs.values()
+            for rank in self._pending(job) & ranks
+            if id in (None, job.id)
+        ]
+        self.expect(
+            "a kill counts", self.ask("housekeeping.kill", id=id, targets=targets, signal=2), len(hit)
+        )
+        for each in self._processes():
+            is_hit = each.key.unit == HOUSEKEEPING and (each.rank, each.key.job) in hit
+            self.expect(f"rank {each.rank} signals {each.key} with", each.signals, [(2, False)] * is_hit)
+            each.signals.clear()
+
+    # What is owed to the resource module
+
+    @move(3)
+    def drain(self) -> None:
+        ranks, reason = self.some_of(range(NODES)) or [1], self.token()
+        self.instance.drain(ranks, reason)
+        for rank in ranks:
+            self._drains.setdefault(rank, set()).add(reason)
+
+    @move(3)
+    def undrain(self) -> None:
+        """The owner's goes straight to the resource module. A plugin's is lost, if that is away."""
+        ranks = {self.one_of(self._drains), self.random.randrange(NODES)}
+        if self.others.has_resource_module and self.chance(0.5):
+            self.others.drains = {rank: why for rank, why in self.others.drains.items() if rank not in ranks}
+        else:
+            self.instance.undrain(ranks)
+        for rank in ranks:
+            if self.others.has_resource_module or rank not in self.others.drains:
+                self._drains.pop(rank, None)
+
+    @move(2.5)
+    def set_pool_total(self) -> None:
+        name, total = self.random.choice("ab"), self.random.randrange(100)
+        if self.others.has_resource_module and self.chance(0.4):
+            self.others.pool_totals[name] = total
+        else:
+            self.instance.set_pool_total(name, total)
+        self._totals[name] = total
+
+    @move(3)
+    def remove_or_load_resource_module(self) -> None:
+        if self.others.has_resource_module:
+            self.others.has_resource_module = False
+        else:
+            self.others.load_resource_module()
+
+    def _strays(self) -> list[Process]:
+        wanted = {(rank, job.id) for job in self._jobs.values() for rank in job.awaited if job.unit == PROLOG}
+        return [p for p in self._processes() if p.key.unit == PROLOG and (p.rank, p.key.job) not in wanted]
+
+    def compare(self) -> None:
+        for job in list(self._jobs.values()):
+            self._advance(job)
+        strays = self._strays()
+        unclean = self.nodes.away | {each.rank for each in strays}
+        due = {(each.rank, each.key.job, PROLOG, True) for each in strays}
+        for job in self._under_way():
+            due |= {(rank, job.id, job.unit, job.unit == PROLOG and job.is_fatal) for rank in job.awaited}
+        next_owed = {(rank, id, units[0], False) for (rank, id), units in self._owed.items()}
+        found = {(each.rank, each.key.job, each.key.unit, bool(each.stop)) for each in self._processes()}
+        due |= {each for each in next_owed if each[0] not in unclean or each in found}
+        self.expect("the units that run, and whether they are being stopped, are", sorted(found), sorted(due))
+        unclean |= {rank for (rank, _), units in self._owed.items() if EPILOG in units}
+        unclean = unclean.union(*(job.lost for job in self._under_way()))
+        self.expect("the ready ranks are", self.nodes.ready, ALL_RANKS - unclean)
+        self._compare_housekeeping([job for job in self._jobs.values() if job.kept])
+        if self.others.has_resource_module:
+            drains = self.others.drains
+            if drains.keys() != self._drains.keys() or any(drains[r] not in self._drains[r] for r in drains):
+                self.fail(f"the drains are {drains}, and not {self._drains}")
+            self.expect("the totals of pools are", self.others.pool_totals, self._totals)
+
+    def _compare_housekeeping(self, jobs: list[Job]) -> None:
+        listed = self.shown("housekeeping.list", GUEST)
+        shown = [(each["id"], each["t_start"], each["ranks"], each["pending_ranks"]) for each in listed]
+        due = [
+            (job.id, job.t_freed, idset.encode(job.kept), idset.encode(self._pending(job))) for job in jobs
+        ]
+        self.expect("housekeeping is listed as", sorted(shown), due)
+        for holdings in self.scheduler.held.values(), self.leader.broker.ask(Holdings()) or ():
+            ends = {each.job: each.resources.expiration for each in holdings if each.job not in self.active}
+            self.expect("the scheduler expects housekeeping to end at", ends, {j.id: j.t_freed for j in jobs})
+
+    def wind_up(self) -> None:
+        for rank in sorted(self.nodes.lost):
+            self.nodes.say_hello(rank)
+        self.leader.settle()
+        while processes := self.nodes.running():
+            for process in processes:
+                self.nodes.end(process, Outcome(0))
+            self.leader.settle()

@@ -1,0 +1,201 @@
+"""Signals and exceptions for many jobs at once: whom they reach, while jobs move and the leader crashes."""
+
+from typing import Any
+
+from fluxlite import jobtap
+from fluxlite.broker.virtual import OWNER
+from fluxlite.formats.jobid import f58
+from fluxlite.messages.exec import TASKS
+from fluxlite.sim.eventlogs.history import History
+from fluxlite.sim.trials.job_manager import by_name
+from fluxlite.sim.trials.job_manager.base import DENIED, GUEST, NO_JOB, OTHER_GUEST, PENDING, JobManagerTrial
+from fluxlite.sim.trials.trial import move
+
+USERS = OWNER, GUEST, GUEST, OTHER_GUEST
+STATES = *PENDING, "RUN", "CLEANUP"
+FEW_IDS, MOST_IDS, MOST_EXCEPTIONS, MOST_ORDERS = 2, 5, 3, 2
+Selection = dict[str, Any]
+
+
+class Selections(JobManagerTrial):
+    moves = 40
+    per_seed = 0.11
+    plugins = "updates", by_name.NAME
+    foreseen = ("exception",)
+
+    def prepare(self) -> dict[str, Any]:
+        self.holds: dict[int, jobtap.Hold] = {}
+        self._queue_of: dict[int, str] = {}
+        self.offer(by_name.NAME, by_name.ByName)
+        self.shrink("broker.slices.SLICE_COST", self.random.choice([1, 1, 1, 8000]))
+        self.shrink("plugins.job_manager.services.selection.MOST_IDS", MOST_IDS)
+        for name, size in (
+            ("FEW_IDS", FEW_IDS),
+            ("MOST_EXCEPTIONS", MOST_EXCEPTIONS),
+            ("MOST_ORDERS", MOST_ORDERS),
+        ):
+            self.shrink(f"plugins.job_manager.services.exceptions.{name}", size)
+        return {"queues": {"a": {}, "b": {}}}
+
+    @move(20)
+    def submit_jobs(self) -> None:
+        self.only_if(len(self.active) < 6)
+        for _ in range(2):
+            self._submit(self.random.choice([0, 16, 16, 16]))
+
+    def _submit(self, urgency: int) -> None:
+        name, queue = (
+            self.one_of(["", "epilog", "epilog", "dependency", "dependency epilog"]),
+            self.one_of("aab"),
+        )
+        [id] = self.submit({"queue": queue, "job": {"name": name}}, self.one_of(USERS), urgency=urgency)
+        self._queue_of[id] = queue
+
+    @move(6)
+    def advance_job(self) -> None:
+        self._advance(self.one_of(self.in_state("DEPEND", "RUN", "CLEANUP")))
+
+    def _advance(self, job: History) -> None:
+        if job.state == "RUN":
+            self.end_tasks(job.id)
+        elif job.state != "SCHED":
+            self.holds[job.id].finish()
+
+    def _draw(self, userid: int) -> Selection:
+        choice, selection = self.random.choice, dict[str, Any]()
+        if self.chance(0.45):
+            selection["ids"] = self.random.choices(
+                [*self.active, *list(self.jobs)[:1], NO_JOB], k=choice([1, 2, 4, 5])
+            )
+        if self.chance(0.6):
+            selection["states"] = choice([self.some_of(STATES), ["RUN"], ["CLEANUP"], PENDING, STATES])
+        if self.chance(0.3):
+            selection["queue"] = choice("ab")
+        if self.chance(0.3):
+            selection["userid"] = choice(USERS) if userid == OWNER or "ids" in selection else userid
+        return selection
+
+    def _select(self, userid: int, selection: Selection) -> tuple[list[History], list[str]]:
+        """The jobs, and the complaints about those that are named in vain."""
+        if "ids" not in selection:
+            user = selection.get("userid") if userid == OWNER else userid
+            jobs = [
+                job for job in self.in_state(*selection.get("states", STATES)) if user in (None, job.userid)
+            ]
+            return [job for job in jobs if selection.get("queue") in (None, self._queue_of[job.id])], []
+        jobs, errors = [], []
+        for id in set(selection["ids"]):
+            if id not in self.jobs:
+                errors.append(f"job {f58(id)} does not exist")
+            elif userid not in (OWNER, self.jobs[id].userid):
+                errors.append(f"{DENIED}: job {f58(id)} belongs to another user")
+            elif id not in self.active:
+                errors.append(f"job {f58(id)} is inactive")
+            else:
+                jobs.append(self.jobs[id])
+        return jobs, errors
+
+    def _expect_affected(self, result: dict[str, Any], jobs: list[History], errors: list[str]) -> None:
+        found = result["count"], sorted(result["errors"])
+        self.expect("the count and the errors are", found, (len(jobs), sorted(errors)))
+
+    @move(5)
+    def signal(self) -> None:
+        self.only_if(self.in_state("RUN"))
+        userid, is_dry, script = self.one_of([OWNER, *USERS]), self.chance(0.2), self.chance(0.5)
+        selection = self._draw(userid)
+        named, errors = self._select(userid, selection)
+        errors += [
+            f"job {f58(j.id)} is not running" for j in named if j.state != "RUN" and "ids" in selection
+        ]
+        jobs = [job for job in named if job.state == "RUN"]
+        result = self.ask("job-manager.kill", userid, signal=10, script=script, dry_run=is_dry, **selection)
+        self._expect_affected(result, jobs, errors)
+        due = [] if is_dry else sorted(job.id for job in jobs)
+        found = [
+            (each.key.job, *signal) for each in self.nodes.running(unit=TASKS) for signal in each.signals
+        ]
+        self.expect("the signals are", sorted(found), [(id, 10, script) for id in due])
+        self.expect(
+            "job-output hears of the signals", sorted(self.others.signalled), [(id, 10) for id in due]
+        )
+        self.others.signalled.clear()
+        for process in self.nodes.running():
+            process.signals.clear()
+
+    @staticmethod
+    def _has_room(job: History, kind: str, severity: int) -> bool:
+        """One fatal exception always gets through, and one cancel."""
+        had = job.attempts[-1].exceptions
+        fatal = {each["type"] for each in had if not each["severity"]}
+        is_first = not fatal or (kind == "cancel" and kind not in fatal)
+        return len(had) < MOST_EXCEPTIONS or (is_first and not severity)
+
+    @move(12)
+    def raise_exceptions(self) -> None:
+        self.only_if(self.active)
+        userid, is_dry, note = self.one_of([OWNER, OWNER, *USERS]), self.chance(0.15), self.token()
+        kind, severity = self.one_of([("cancel", 0), ("other", 0), ("cancel", 1), ("other", 1)])
+        selection = self._draw(userid)
+        named, errors = self._select(userid, selection)
+        jobs = [job for job in named if self._has_room(job, kind, severity)]
+        for job in () if is_dry else jobs:
+            self.due(job.id, "exception", type=kind, severity=severity, note=note, userid=userid)
+        body = {"type": kind, "severity": severity, "note": note, "dry_run": is_dry}
+        self._expect_affected(self.ask("job-manager.raise", userid, **body, **selection), jobs, errors)
+
+    @move(9)
+    def cancel_while_jobs_move(self) -> None:
+        """It holds from the moment that it is recorded, for the jobs as they were then."""
+        self.only_if(len(self.active) > 2 and all(self._has_room(j, "", 1) for j in self.active.values()))
+        userid, note = self.one_of([OWNER, OWNER, GUEST]), self.token()
+        selection = self._draw(userid)
+        jobs, _ = self._select(userid, selection)
+        for job in jobs:
+            self.due(job.id, "exception", type="cancel", note=note)
+        others = [job for job in self.active.values() if job not in jobs]
+        self.send("job-manager.raise", userid, note=note, **selection)
+        self.leader.broker.turn()
+        self.read()
+        for job in self.some_of(self.active.values()):
+            if job.state in PENDING and job in jobs and self.chance(0.6):
+                queue = "b" if self._queue_of[job.id] == "a" else "a"
+                self.send("job-manager.update", id=job.id, changes={"attributes.system.queue": queue})
+            elif job.state != "CLEANUP" or job in others:
+                self._advance(job)
+        self.leader.broker.turn()
+        if self.chance(0.5):
+            self.say("the job manager crashes")
+            self.leader.stop()
+            self.pass_s(0.001)
+            self.leader.start()
+        if self.chance(0.5):
+            self._submit(16)
+
+    @move(2)
+    def cancel_again(self) -> None:
+        """A repeat changes nothing, unless it is for an epilog that has begun since."""
+        job = self.one_of(self.in_state("RUN"))
+        self.only_if(not job.attempts[-1].exceptions)
+        self.ask("job-manager.raise", ids=[job.id])
+        self.read()
+        for _ in range(2 if job.id in self.active else 1):
+            self.due(job.id, "exception", type="cancel")
+        for _ in range(2):
+            self.ask("job-manager.raise", ids=[job.id])
+
+    @move(1.5)
+    def ask_too_much(self) -> None:
+        self.ask("job-manager.raise", GUEST, DENIED, userid=OWNER)
+        self.ask("job-manager.kill", OWNER, "over the limit", ids=[NO_JOB] * (MOST_IDS + 1))
+        for userid in OWNER, GUEST:
+            sent = [self.send("job-manager.raise", userid, dry_run=True) for _ in range(MOST_ORDERS + 1)]
+            sent.append(self.send("job-manager.raise", userid, ids=[NO_JOB + n for n in range(FEW_IDS)]))
+            self.leader.settle()
+            refused = [number for number, each in enumerate(sent) if each.reply is None or each.reply.error]
+            self.expect("the requests that are one too many are", refused, [MOST_ORDERS] * (userid == GUEST))
+
+    def wind_up(self) -> None:
+        self.ask("job-manager.raise")
+        for hold in self.holds.values():
+            hold.finish()

@@ -1,0 +1,249 @@
+"""Requests to submit, with many jobspecs, wrong ones and bulky ones: what is taken, and what is stored."""
+
+import json
+from typing import Any, ClassVar, NamedTuple
+
+from msgspec.structs import replace
+
+from fluxlite import jobtap
+from fluxlite.broker.virtual import OWNER
+from fluxlite.formats.jobid import f58
+from fluxlite.formats.resource_set import Group, ResourceSet
+from fluxlite.sim.features.workload import jobspec
+from fluxlite.sim.trials.job_manager.base import DENIED, GUEST, JobManagerTrial, first_of
+from fluxlite.sim.trials.job_manager.neighbours import TOO_BIG, mask
+from fluxlite.sim.trials.trial import move
+
+MOST_ACTIVE, MOST_OF_A_GUEST, MOST_DEPENDENCIES = 9, 5, 4
+MOST_BYTES, MOST_VALUES, MOST_DEPTH = 4096, 300, 12
+FLAGS = {"debug": 2, "waitable": 4, "novalidate": 8}
+DEFAULT_S = 77
+LONG_NAME = "n" * 1025
+COMMANDS: list[tuple[object, str]] = [
+    *[(command, "") for command in (["true"], ["true", ""], ["/bin/false", "x"], ["sh", "-c", "é"], "one")]
+    * 4,
+    *[(command, "command") for command in ([], ["", "x"], ["true", "\0"], ["true", 1])],
+    (["true", "x" * MOST_BYTES], "(see limits.jobspec-size"),
+    ([LONG_NAME], ""),
+]
+SYSTEMS: list[tuple[Any, str]] = [
+    *[({}, ""), ({"job": {"name": "given"}}, ""), ({"duration": 5, "bank": "own"}, ""), ({"job": {}}, "")]
+    * 3,
+    *[({"dependencies": [{"scheme": "hold", "value": each} for each in "ab"]}, "")] * 2,
+    ({"alloc-bypass": {}}, "no plugin that honours it"),
+    ({"notify": "end"}, "needs the plugin notify"),
+    ({"nodes": 9}, TOO_BIG),
+]
+_STORED = "SELECT name, cc, jobspec_text, environment_text FROM job_records WHERE id = ?"
+
+
+class Judge(jobtap.Plugin):
+    """It goes by each copy's FLUX_JOB_CC."""
+
+    trial: ClassVar["Submissions"]
+
+    @jobtap.on("bank.default")
+    def bank(self, userid: int) -> str | None:
+        return "guests" if userid == GUEST else None
+
+    @jobtap.on("job.create")
+    def create(self, job: jobtap.Job) -> None:
+        self.trial.heard.append(("create", job.id))
+        if _cc(job) == "1":
+            job.set_resources(ResourceSet((Group(mask({0}), 1),)))
+
+    @jobtap.on("job.validate")
+    def validate(self, job: jobtap.Job) -> None:
+        if _cc(job) == "2":
+            job.hold("dependency", "of a refused job")
+            raise jobtap.Reject("not this one")
+
+    @jobtap.on("job.dependency.hold")
+    def depend(self, job: jobtap.Job, value: str) -> None:
+        job.hold("dependency", value)
+
+    @jobtap.on("job.event.submit", "job.new", "job.destroy")
+    def hear(self, job: jobtap.Job, topic: str) -> None:
+        self.trial.heard.append((topic.rpartition(".")[2], job.id))
+
+
+def _cc(job: jobtap.Job) -> str:
+    return str(job.jobspec["attributes"]["system"]["environment"].get("FLUX_JOB_CC"))
+
+
+class Point(NamedTuple):
+    jobspec: dict[str, Any]
+    environment: dict[str, object]
+    cc: str
+    fault: str  # Of the jobspec's text.
+    obstacle: str  # To a job that no plugin has placed.
+
+    @property
+    def system(self) -> dict[str, Any]:
+        return dict(self.jobspec["attributes"]["system"])
+
+    @property
+    def name(self) -> str:
+        command = self.jobspec["tasks"][0]["command"] or [""]
+        program = command if isinstance(command, str) else command[0]
+        return str(self.system.get("job", {}).get("name") or program.rpartition("/")[2])
+
+
+class Submissions(JobManagerTrial):
+    promise = "I2"
+    moves = 28
+    per_seed = 0.14
+    plugins = ("judge",)
+
+    def prepare(self) -> dict[str, Any]:
+        self.heard: list[tuple[str, int]] = []
+        self._last: tuple[int, bytes, dict[str, Any], object] | None = None
+        self.offer("judge", Judge)
+        self.shrink("plugins.job_manager.services.submit.MOST_DEPENDENCIES", MOST_DEPENDENCIES)
+        for name, size in ("LEAST_JOBSPEC_BYTES", 500), ("LEAST_BULK_BYTES", 100), ("PIECE_BYTES", 200):
+            self.shrink(f"plugins.job_manager.model.outline.{name}", size)
+        limits = {"active-jobs": MOST_ACTIVE, "guest-active-jobs": MOST_OF_A_GUEST}
+        limits |= {"jobspec-size": MOST_BYTES, "jobspec-depth": MOST_DEPTH}
+        return {"limits": limits, "policy": {"jobspec": {"defaults": {"system": {"duration": DEFAULT_S}}}}}
+
+    def start(self) -> None:
+        broker = self.leader.broker
+        broker.config = replace(
+            broker.config, limits=replace(broker.config.limits, jobspec_values=MOST_VALUES)
+        )
+        self._began = self.now - 1
+
+    def _draw_points(self, is_bulky: bool) -> list[Point]:
+        choice, points = self.random.choice, list[Point]()
+        system, obstacle = choice(SYSTEMS)
+        for _ in range(choice([1, 2] if is_bulky else [1, 2, 3, 4])):
+            if self.chance(0.15):
+                system, obstacle = choice(SYSTEMS)
+            document, (command, fault) = (
+                json.loads(jobspec([], **system)),
+                choice(COMMANDS[: 8 if is_bulky else None]),
+            )
+            document["tasks"][0]["command"] = command
+            if is_bulky:
+                document["attributes"]["user"] = {"data": [self.random.randrange(9)] * MOST_VALUES}
+            environment: dict[str, object] = {"A": choice("ab")} if self.chance(0.96) else {"A": 1}
+            point = Point(document, environment, choice("0000000112"), fault, obstacle)
+            points.append(points[-1]._replace(cc=point.cc) if points and self.chance(0.3) else point)
+        return points
+
+    def _refusal(self, points: list[Point], userid: int, flags: list[str]) -> tuple[str, bool]:
+        """Of the last of these, and whether plugins get to see it."""
+        point, before = points[-1], len(points) - 1
+        dependencies = sum(len(each.system.get("dependencies", ())) for each in points)
+        own = sum(job.userid == userid for job in self.active.values())
+        early = point.fault or first_of(
+            {
+                "name is over the limit": point.name == LONG_NAME,
+                "environment": point.environment["A"] == 1,
+                f"limit of {MOST_DEPENDENCIES} dependencies": dependencies > MOST_DEPENDENCIES,
+                "limits.active-jobs": len(self.active) + before >= MOST_ACTIVE,
+                "limits.guest-active-jobs": userid != OWNER and own + before >= MOST_OF_A_GUEST,
+            }
+        )
+        is_waived = point.cc == "1" and "notify" not in point.system
+        is_waived |= point.obstacle == TOO_BIG and "novalidate" in flags
+        return early or point.obstacle * (not is_waived) or "not this one" * (point.cc == "2"), not early
+
+    @staticmethod
+    def _encode(points: list[Point]) -> tuple[bytes, list[tuple[int, int, str]]]:
+        lines: dict[str, int] = {}
+
+        def line_of(document: object) -> int:
+            return lines.setdefault(json.dumps(document, separators=(",", ":")), len(lines))
+
+        jobs = [(line_of(each.jobspec), line_of(each.environment), each.cc) for each in points]
+        return "\n".join(lines).encode(), jobs
+
+    @move(20)
+    def submit_points(self) -> None:
+        self.only_if(len(self.active) < MOST_ACTIVE or self.chance(0.2))
+        userid, is_bulky = self.random.choice([OWNER, GUEST]), self.chance(0.2)
+        points, flags = self._draw_points(is_bulky), self.some_of(list(FLAGS)[: 3 if userid == OWNER else 2])
+        refusals = [self._refusal(points[: count + 1], userid, flags) for count in range(len(points))]
+        taken = next((count for count, (words, _) in enumerate(refusals) if words), len(points))
+        payload, jobs = self._encode(points)
+        body = {"token": self.token(), "jobs": jobs, "flags": flags, "urgency": 0}
+        twice = [self.send("job-manager.submit", userid, payload, **body) for _ in range(1 + bool(taken))]
+        self.leader.settle()
+        result, (refusal, is_seen) = twice[0].result, [*refusals, ("", False)][taken]
+        if (
+            len(result["ids"]) != taken
+            or refusal not in (result["refusal"] or "")
+            or result != twice[-1].result
+        ):
+            self.fail(f"a submission that is due the refusal '{refusal}' after {taken} has {result}")
+        self.read()
+        heard, self.heard = self.heard, []
+        due = ["create", "submit", "new"] * taken + ["create", "destroy"] * is_seen
+        self.expect("a plugin hears", [topic for topic, _ in heard], due)
+        for id, point in zip(result["ids"], points, strict=False):
+            self._compare_stored(id, point, userid, flags)
+        if taken:
+            self._last = userid, payload, body, result
+
+    def _compare_stored(self, id: int, point: Point, userid: int, flags: list[str]) -> None:
+        system = point.system | {"duration": point.system["duration"] or DEFAULT_S}
+        attributes = point.jobspec["attributes"] | {
+            "system": ({"bank": "guests"} if userid == GUEST else {}) | system
+        }
+        [(name, cc, text, environment)] = self.leader.broker.own.query(_STORED, (id,))
+        self.expect(
+            f"job {f58(id)} is stored as",
+            (name, cc, json.loads(text), json.loads(environment), self.said(id, "submit")[0]["flags"]),
+            (
+                point.name,
+                point.cc,
+                point.jobspec | {"attributes": attributes},
+                point.environment,
+                sum(map(FLAGS.__getitem__, flags)),
+            ),
+        )
+        self.expect(f"the milliseconds in the id {f58(id)} are", id >> 24, (self.now - self._began) * 1000)
+
+    @move(3)
+    def submit_wrongly(self) -> None:
+        plain, deep = jobspec(["true"]), json.loads("[" * MOST_DEPTH + "]" * MOST_DEPTH)
+        bulk = [0] * MOST_VALUES
+        requests: list[tuple[int, bytes, dict[str, Any], str]] = [
+            (GUEST, plain, {"urgency": 17}, DENIED),
+            (GUEST, plain, {"flags": ["novalidate"]}, DENIED),
+            (OWNER, plain, {"jobs": [(0, 2, None)]}, "that the request lacks"),
+            (OWNER, plain, {"jobs": [(2, 0, None)]}, "that the request lacks"),
+            (OWNER, jobspec(["true"] * MOST_VALUES), {}, f"over the limit of {MOST_VALUES} values"),
+            (OWNER, jobspec(["true"], site=[*bulk, deep]), {}, "deeper than the limit of 12 (see limits"),
+            (OWNER, jobspec(["true"], site=bulk * 9), {}, "invalid jobspec: the document is larger"),
+        ]
+        for userid, text, body, words in self.random.sample(requests, 4):
+            body = {"token": self.token(), "jobs": [(0, 1, None)], **body}
+            self.ask("job-manager.submit", userid, words, text + b"\n{}", **body)
+
+    @move(1.5)
+    def hang_up(self) -> None:
+        """While its bulky jobspec is being checked."""
+        payload = jobspec(["true"], site=[0] * MOST_VALUES) + b"\n{}"
+        self.send(
+            "job-manager.submit", OWNER, payload, token=self.token(), jobs=[(0, 1, None)]
+        ).call.abandon()
+
+    @move(2)
+    def repeat(self) -> None:
+        userid, payload, body, result = self.one_of([self._last] if self._last else [])
+        if self.chance(0.5):
+            self.restart()
+            self.leader.settle()
+            self.heard = []
+        self.expect("a repeat has", self.ask("job-manager.submit", userid, "", payload, **body), result)
+
+    @move(4)
+    def cancel_some(self) -> None:
+        self.only_if(len(self.active) > 4)
+        self.ask("job-manager.raise", ids=list(self.active)[: self.random.choice([2, MOST_ACTIVE])])
+        self.pass_s(0.5)
+
+    def compare(self) -> None:
+        self.expect("a plugin hears, with no submission,", self.heard, [])

@@ -1,0 +1,331 @@
+"""Sweeps: how they are submitted, limited, cancelled, resubmitted, awaited and shown."""
+
+from itertools import pairwise
+from typing import Any
+
+from fluxlite.broker.virtual import OWNER
+from fluxlite.formats.jobid import f58
+from fluxlite.sim.eventlogs.history import History
+from fluxlite.sim.features.workload import jobspec
+from fluxlite.sim.trials.job_manager.base import (
+    DENIED,
+    GUEST,
+    NO_JOB,
+    OTHER_GUEST,
+    PENDING,
+    JobManagerTrial,
+    first_of,
+)
+from fluxlite.sim.trials.job_manager.leader import Sent
+from fluxlite.sim.trials.job_manager.sweep_record import SILENCE_S, SweepRecord, has_run, result_of
+from fluxlite.sim.trials.trial import move
+
+MOST_ACTIVE = 9
+MOST_SWEEPS = 3
+PAGE_ROWS, PAGE_POINTS = 3, 2
+SERVICE = "plugins.job_manager.services.sweeps"
+
+
+class SweepsAndJobs(JobManagerTrial):
+    """The moves that the trials of sweeps and of dependencies share."""
+
+    promise = "order"
+
+    def prepare(self) -> dict[str, Any]:
+        self.sweeps: dict[int, SweepRecord] = {}
+        self._waited: set[int] = set()  # The jobs that could start but for a limit, before this move.
+        return {"limits": {"active-jobs": MOST_ACTIVE}}
+
+    def options(self, userid: int) -> dict[str, Any]:
+        return {"job": {"name": self.random.choice("ab")}, "retry": self.random.choice([0, 0, 1])}
+
+    def send_part(
+        self,
+        sweep: SweepRecord | None,
+        userid: int,
+        spec: dict[str, Any],
+        indices: list[int],
+        refusal: str = "",
+        taken: int = 0,
+        /,
+        **part: Any,
+    ) -> list[int]:
+        if (room := MOST_ACTIVE - len(self.active)) < len(indices) and not refusal:
+            refusal, taken = "active jobs", room
+        urgency = self.random.choice([16, 16, 16, 0, 8, 20 if userid == OWNER else 12])
+        part |= {"id": sweep and sweep.id}
+        ids = self.submit(spec, userid, len(indices), refusal, taken, sweep=part, urgency=urgency)
+        if not ids:
+            return ids
+        if sweep is None:
+            sweep = SweepRecord(ids[0], userid, spec["job"]["name"], part["max_running"], self.now)
+            self.sweeps[sweep.id] = sweep
+        for copy, (id, index) in enumerate(zip(ids, indices, strict=False)):
+            sweep.points.setdefault(index, []).append(self.jobs[id])
+            sweep.sent.setdefault(index, (jobspec(["true"], **spec), b"{}", str(copy)))
+        is_open = bool(refusal or part.get("more"))
+        sweep.open_until, sweep.t_inactive = is_open * (self.now + SILENCE_S), 0.0
+        sweep.is_whole |= not (is_open or part.get("replaces"))
+        return ids
+
+    def a_sweep(self) -> SweepRecord:
+        return self.one_of(list(self.sweeps.values())[-MOST_SWEEPS:])
+
+    def begin(
+        self, userid: int, spec: dict[str, Any], size: int, refusal: str = "", taken: int = 0
+    ) -> list[int]:
+        self.only_if(sum(not each.has_ended for each in self.sweeps.values()) < MOST_SWEEPS - 1)
+        limit, more = self.random.choice([0, 1, 1, 2]), self.chance(0.3)
+        return self.send_part(
+            None, userid, spec, [*range(size)], refusal, taken, max_running=limit, more=more
+        )
+
+    @move(9)
+    def end_a_job(self) -> None:
+        job = self.one_of(self.in_state("RUN"))
+        self.end_tasks(job.id, self.random.choice([0, 0, 1 << 8]))
+
+    @move(3)
+    def stop_a_job(self) -> None:
+        job, kind = self.one_of(self.active), self.random.choice(["cancel", "timeout", "other"])
+        self.ask("job-manager.raise", ids=[job], type=kind, severity=self.random.choice([0, 0, 0, 2]))
+
+    @move(4)
+    def change_an_urgency(self) -> None:
+        held = [job for job in self.in_state(*PENDING) if not job.urgency]
+        job = self.one_of(held if held and self.chance(0.7) else self.in_state(*PENDING))
+        self.ask("job-manager.urgency", id=job.id, urgency=self.random.choice([0, 4, 16, 16, 25]))
+
+    @move(2)
+    def close_a_sweep(self) -> None:
+        sweep = self.a_sweep()
+        self.only_if(not sweep.is_whole or sweep.open_until or self.chance(0.2))
+        points = self.random.choice([None, len(sweep.points), len(sweep.points) + 1])
+        self.ask("sweep.close", sweep.userid, id=sweep.id, points=points)
+        if points == len(sweep.points) and not sweep.is_whole:
+            sweep.is_whole, sweep.t_inactive = True, 0.0
+        sweep.open_until = 0.0
+
+    @move(3)
+    def limit_a_sweep(self) -> None:
+        sweep, limit = self.a_sweep(), self.random.choice([0, 1, 1, 2, 3])
+        self.ask("sweep.limit", sweep.userid, id=self.one_of(sweep.jobs).id, max_running=limit)
+        sweep.limit = limit
+
+    @move(3)
+    def resubmit_a_sweep(self) -> None:
+        sweep = self.a_sweep()
+        failed = {index: jobs[-1] for index, jobs in sweep.points.items() if _has_failed(jobs[-1])}
+        indices = self.some_of(list(failed)) or [self.one_of(failed)]
+        replaces = [failed[index].id for index in indices]
+        previous = self.random.choice([0, max(job.id for job in sweep.jobs)])
+        refusal = "has been cancelled" * (0 < previous <= sweep.last_cancelled)
+        spec = self.options(sweep.userid)
+        self.send_part(sweep, sweep.userid, spec, indices, refusal, replaces=replaces, previous=previous)
+
+    @move(0.7)
+    def purge_a_sweep(self) -> None:
+        sweep = self.one_of(each for each in self.sweeps.values() if each.has_ended)
+        self.ask("job-manager.purge", ids=[job.id for job in sweep.jobs])
+        self.ask("sweep.status", OWNER, "does not exist", id=sweep.id)
+        del self.sweeps[sweep.id]
+        for job in sweep.jobs:
+            del self.jobs[job.id]
+
+    def restart_all(self) -> None:
+        self.restart()
+        for sweep in self.sweeps.values():
+            sweep.open_until = sweep.open_until and self.now + SILENCE_S
+
+    def compare(self) -> None:
+        waited = set()
+        for sweep in list(self.sweeps.values()):
+            if sweep.has_ended and not sweep.t_inactive:
+                sweep.t_inactive = self.now
+            waiting = [job for job in sweep.latest if job.state == "SCHED" and job.priority]
+            waited |= {job.id for job in waiting}
+            self._compare_places(sweep, waiting)
+            if not sweep.has_ended or sweep.t_inactive == self.now or self.chance(0.2):
+                self.expect("a sweep is", self.shown("sweep.status", id=sweep.jobs[-1].id), sweep.status())
+        self._waited = waited
+
+    def _compare_places(self, sweep: SweepRecord, waiting: list[History]) -> None:
+        running, limit = sweep.running, sweep.limit
+        if waiting and not 0 < limit <= running:
+            self.fail(f"job {f58(waiting[0].id)} waits, and its sweep has a place free")
+        for job in sweep.latest:
+            if job.id <= sweep.last_cancelled and job.state != "INACTIVE":
+                self.fail(f"job {f58(job.id)} is left out of its sweep's cancel")
+            if job.state == "RUN" and self.said(job.id, "alloc"):
+                ahead = [each for each in waiting if each.id in self._waited and _place(each) < _place(job)]
+                if ahead or 0 < limit < running:
+                    self.fail(f"job {f58(job.id)} has started out of turn, or past its sweep's limit")
+        for job in waiting[:1]:
+            self.expect_why(
+                job.id,
+                f"Its sweep is limited to {limit} at a time, and has {running} running."
+                f" `fluxlite sweep limit {f58(sweep.id)} N` changes the limit.",
+            )
+
+    def wind_up(self) -> None:
+        for sweep in self.sweeps.values():
+            if sweep.open_until:
+                self.ask("sweep.close", id=sweep.id)
+
+
+class Sweeps(SweepsAndJobs):
+    moves = 80
+    per_seed = 0.13
+
+    def prepare(self) -> dict[str, Any]:
+        self._waits: list[tuple[SweepRecord, Sent]] = []
+        self._page_bytes = self.random.choice([100, 1 << 20])
+        self.shrink(f"{SERVICE}.PAGE_ROWS", PAGE_ROWS)
+        self.shrink(f"{SERVICE}.PAGE_POINTS", PAGE_POINTS)
+        self.shrink(f"{SERVICE}.PAGE_BYTES", self._page_bytes)
+        return super().prepare()
+
+    @move(6)
+    def begin_sweep(self) -> None:
+        userid = self.random.choice([OWNER, GUEST])
+        self.begin(userid, self.options(userid), self.random.randint(1, 5))
+
+    @move(4)
+    def go_on(self) -> None:
+        sweep, size = self.a_sweep(), self.random.randint(1, 3)
+        self.only_if(not sweep.is_whole or self.chance(0.3))
+        last, userid = max(sweep.points), sweep.userid if self.chance(0.9) else OWNER + GUEST - sweep.userid
+        given = self.random.choice([[], [], [last + 1 + 2 * each for each in range(size)], [last, last + 1]])
+        given = self.random.choice([[last + 1, last + 1], [2**63 - 1]]) if self.chance(0.15) else given
+        given = given if max(given, default=0) < 2**63 else []
+        indices = given[:size] if self.chance(0.9) and given else given
+        size = len(indices) if indices and self.chance(0.9) else size
+        refusals = {
+            DENIED: userid != sweep.userid,
+            "has been cancelled": sweep.last_cancelled,
+            "has all its points": sweep.is_whole,
+            "needs an index": indices and len(indices) != size,
+            "must ascend": any(a >= b for a, b in pairwise([last, *indices])),
+            "must be below": max(indices, default=last + size) >= 2**63,
+        }
+        refusal = first_of(refusals)
+        due = [*range(last + 1, last + 1 + size)] if refusal or not indices else indices
+        part = {"indices": indices} if indices else {}
+        self._send(sweep, userid, due, refusal, more=self.chance(0.4), **part)
+
+    def _send(self, sweep: SweepRecord, userid: int, points: list[int], refusal: str, **part: Any) -> None:
+        self.send_part(sweep, userid, self.options(userid), points, refusal, 0, **part)
+
+    @move(2)
+    def replace_wrongly(self) -> None:
+        self.only_if(len(self.active) < MOST_ACTIVE - 1)
+        sweep = self.a_sweep()
+        wrong = {NO_JOB: "has no job"} | dict.fromkeys(list(self.jobs)[-8:], "has no job")
+        for *replaced, job in sweep.points.values():
+            wrong |= {each.id: "resubmitted already" for each in replaced} | {job.id: "has not failed"}
+            if _has_failed(job):
+                del wrong[job.id]
+        for id in self.random.sample(list(wrong), min(len(wrong), 3)):
+            self._send(sweep, sweep.userid, [0], wrong[id], replaces=[id])
+
+    @move(1.5)
+    def cancel(self) -> None:
+        sweep, userid = self.a_sweep(), self.random.choice([OWNER, GUEST, OTHER_GUEST])
+        if userid not in (OWNER, sweep.userid):
+            topic = self.random.choice(["cancel", "close", "wait", "unfinished"])
+            self.ask(f"sweep.{topic}", userid, DENIED, id=sweep.id)
+            return
+        active = [job for job in sweep.latest if job.state != "INACTIVE"]
+        self.expect("a cancel counts", self.ask("sweep.cancel", userid, id=sweep.id, note="no"), len(active))
+        if not sweep.has_ended:
+            sweep.last_cancelled, sweep.open_until = max(job.id for job in sweep.jobs), 0.0
+        self.read()
+        cancel = {"type": "cancel", "severity": 0, "note": "no", "userid": userid}
+        for job in active:
+            self.expect("a cancelled job has", self.said(job.id, "exception"), [cancel])
+
+    @move(2)
+    def wait(self) -> None:
+        sweep = self.a_sweep()
+        sent = self.send("sweep.wait", sweep.userid, id=sweep.id)
+        self.leader.settle()
+        if self.chance(0.3) and sent.reply is None:
+            sent.call.abandon()
+        else:
+            self._waits.append((sweep, sent))
+
+    @move(3)
+    def pass_time(self) -> None:
+        self.pass_s(self.random.choice([1, 25, 45]))
+        for sweep in self.sweeps.values():
+            if 0 < sweep.open_until <= self.now:
+                silent_at, sweep.open_until = sweep.open_until, 0.0
+                sweep.t_inactive = silent_at * sweep.has_ended
+
+    @move(2)
+    def restart_leader(self) -> None:
+        self._waits.clear()
+        self.restart_all()
+
+    @move(1.5)
+    def list_sweeps(self) -> None:
+        userid, active_only = self.random.choice([None, OWNER, GUEST]), self.chance(0.4)
+        due = [each for each in reversed(self.sweeps.values()) if not (active_only and each.has_ended)]
+        cursor = None
+        for first in range(0, len(due) + 1, PAGE_ROWS):
+            page = due[first : first + PAGE_ROWS]
+            shown = self.shown(
+                "sweep.list", OTHER_GUEST, userid=userid, active_only=active_only, cursor=cursor
+            )
+            cursor = page[-1].id if len(page) == PAGE_ROWS else None
+            statuses = [each.status() for each in page if userid in (None, each.userid)]
+            self.expect("a page of sweeps is", shown, {"sweeps": statuses, "cursor": cursor})
+
+    @move(4)
+    def list_unfinished(self) -> None:
+        sweep, first = self.a_sweep(), self.random.choice([0, 0, 1])
+        if sweep.userid != OWNER and self.chance(0.3):
+            self.ask("sweep.unfinished", OWNER, DENIED, id=sweep.id)
+        if sweep.open_until and not first:
+            self.ask("sweep.unfinished", sweep.userid, "still being submitted", id=sweep.id)
+            return
+        shown, cursor = [], first
+        while cursor is not None:
+            reply = self.leader.peek("sweep.unfinished", sweep.userid, id=sweep.id, cursor=cursor)
+            page: Any = reply.result
+            lines, cursor = reply.payload.split(b"\n"), page.cursor
+            most = 1 if self._page_bytes == 100 else PAGE_POINTS
+            used = {line for each in page.points for line in (each.jobspec, each.environment)}
+            if len(page.points) > most or (used and used != {*range(len(lines))}):
+                self.fail(f"a page of unfinished points has too much: {page}")
+            shown += [
+                (p.job, lines[p.jobspec], lines[p.environment], p.cc, p.urgency, p.passed_dependencies)
+                for p in page.points
+            ]
+        most_urgent = 31 if sweep.userid == OWNER else 16
+        due = [
+            (
+                job.id,
+                *sweep.sent[index],
+                min(job.urgency or 16, most_urgent),
+                bool(job.priority) or has_run(job),
+            )
+            for index, (*_, job) in sweep.points.items()
+            if index >= first and _has_failed(job)
+        ]
+        self.expect("the unfinished points are", shown, due)
+
+    def compare(self) -> None:
+        super().compare()
+        for sweep, sent in self._waits:
+            due = sweep.status() if sweep.has_ended else None
+            self.expect("a wait for a sweep has", sent.reply and sent.result, due)
+        self._waits = [each for each in self._waits if each[1].reply is None]
+
+
+def _has_failed(job: History) -> bool:
+    return result_of(job) not in ("", "COMPLETED")
+
+
+def _place(job: History) -> tuple[int, int]:
+    return -(job.priority or 0), job.id
