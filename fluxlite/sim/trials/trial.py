@@ -59,11 +59,13 @@ class Trial:
         """Make one of the product's bounds small enough to be met, for this trial."""
         self._at_exit.enter_context(patch(f"fluxlite.{constant}", size))
 
-    def act(self) -> None:
+    def act(self) -> str:
+        """Make a move, and return its name."""
         [chosen] = self.random.choices(self._moves, list(self.weights.values()))
         if self.note:
             self.note(f"MOVE {chosen.__name__}")
         chosen(self)
+        return str(chosen.__name__)
 
     def play(self) -> None:
         """Take one move, and check what came of it."""
