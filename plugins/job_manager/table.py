@@ -6,7 +6,7 @@ callback, and the failure of a chain of ten thousand dependent jobs is a loop, n
 """
 
 import math
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, Protocol
 
@@ -50,8 +50,8 @@ class JobTable:
         self.active: JobMap[Job] = JobMap()
         self.running: dict[int, Job] = {}  # Those that hold resources.
         self.stalled: set[int] = set()  # Those of them that have ended, and wait for a suspended plugin.
-        self.in_queue: Counter[str] = Counter()
-        self.of_user: Counter[int] = Counter()
+        self.in_queue: dict[str, int] = defaultdict(int)  # A Counter is twice as slow to change.
+        self.of_user: dict[int, int] = defaultdict(int)
         self.candidate: Job | None = None  # The one in state NEW.
         self.time = 0.0  # That of the latest entry.
         self._news: deque[tuple[Job, str, Event | None]] = deque()
@@ -204,7 +204,7 @@ class JobTable:
         self.post(job, _CLEAN)
         changed = self._store.changed
         changed[job.id] = changed.pop(job.id)  # Jobs are numbered as they end, and in this order.
-        del self.active[job.id]
+        self.active.pop(job.id)
         self.in_queue[job.summary.queue] -= 1
         self.of_user[job.userid] -= 1
 

@@ -37,11 +37,16 @@ class AllocCheck(Plugin):
             self.booked[job.id] = held
             self.enter(held, +1)
 
-    @on("job.event.free", "job.event.partial-free")
+    @on("job.event.free")
     def unbook(self, job: Job) -> None:
         if (booked := self.booked.pop(job.id, None)) is not None:
             self.enter(booked, -1)
-            self.book(job, is_new=False)  # Whatever it still holds.
+
+    @on("job.event.partial-free")
+    def book_the_rest(self, job: Job) -> None:
+        if job.id in self.booked:
+            self.unbook(job)
+            self.book(job, is_new=False)
 
     def enter(self, resources: ResourceSet, sign: int) -> None:
         for ranks, cores, gpus, memory in resources.groups:
