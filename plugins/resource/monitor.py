@@ -316,7 +316,7 @@ class Monitor:
     @handles
     def on_committed(self, message: Committed) -> None:
         """No scheduler grants what is missing, but alloc-bypass may. A scan at each commit costs too much."""
-        if (self.records.missing_gpus or self._out_of_sync) and not self._recheck_due:
+        if (self.availability().missing_gpus or self._out_of_sync) and not self._recheck_due:
             self._recheck_due = True
             self._host.call_later(RECHECK_S, self._recheck_sync)
 

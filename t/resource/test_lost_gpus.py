@@ -96,6 +96,14 @@ def test_a_job_that_is_placed_on_a_missing_gpu_is_noticed():
     assert (rig.up, len(rig.exceptions)) == (0, 1)
 
 
+def test_so_is_one_that_is_placed_on_a_configured_gpu_that_was_never_found():
+    rig = Rig(Box("a"), toml='[[resource.config]]\nhosts = "n0"\ngpus = "0-1"')
+    rig.call("undrain", targets="0")
+    rig.hold(7, gpus=0b10)
+    rig.leader.advance(RECHECK_S)
+    assert (rig.why, len(rig.exceptions)) == ({"out of sync": 1}, 1)
+
+
 def test_a_node_that_restarts_with_no_gpus_left_watches_for_their_return():
     rig = Rig(Box(), Box("ab"))
     rig.boxes[1].gpus = ""
