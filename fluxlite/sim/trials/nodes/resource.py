@@ -353,8 +353,8 @@ class ResourceTrial(Trial):
         (nodes, ranks), reason = self._some_nodes(), self.random.choice(["", "fan", "disk"])
         if self.chance(0.5):
             self._drained([node for node in nodes if not node.drained], reason)
-            self.broker.post(protocol.Drain(Ranks(ranks | 1 << 7), reason))
-            self._expect_sent(protocol.DrainStored(Ranks(ranks | 1 << 7)))
+            self.broker.post(protocol.Drain(ranks | Ranks(1 << 7), reason))
+            self._expect_sent(protocol.DrainStored(ranks | Ranks(1 << 7)))
         else:
             keep_time = self.chance(0.5)
             self._drained(nodes, reason, keep_time=keep_time)
@@ -367,7 +367,7 @@ class ResourceTrial(Trial):
         self._expect_logged("undrained", nodes, "mended")
         for node in nodes:
             node.drained = None
-        self.broker.post(protocol.Undrain(Ranks(0b111 & ~ranks), "mended"))
+        self.broker.post(protocol.Undrain(Ranks(0b111) & ~ranks, "mended"))
 
     @move(2)
     def label(self) -> None:

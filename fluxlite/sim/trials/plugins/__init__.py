@@ -1,0 +1,1 @@
+"""Trials of the built-in jobtap plugins, each under a scripted job manager."""
