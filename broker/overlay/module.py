@@ -65,7 +65,6 @@ class Peer:
         self.relay: Relay | None = None
         self.offer: Offer | None = None  # The leader's latest, until it is taken up.
         self.heard_s = 0.0  # On the overlay's own clock.
-        self.answers_beats = False
         self.beat_s = beat_s  # If the pace is slow, its silence counts only after this long.
         self.beat_due_s = 0.0  # On the overlay's own clock.
         self.is_lost = False
@@ -319,7 +318,6 @@ class Overlay(Module):
         peer = self._peers[rank]
         if peer.offer is None or peer.offer.nonce != hello.nonce:
             self._incarnation += 1
-            peer.answers_beats = hello.answers_beats
             peer.offer = Offer(hello.nonce, self._incarnation, self._slow_beat_s * hello.answers_beats)
         self._send(rank, peer.offer)
 
@@ -495,8 +493,8 @@ class Overlay(Module):
 
     def _beat(self, peer: Peer, session: Session) -> None:
         was_slow, told_s = peer.beat_s, None
-        if peer.answers_beats and ((slow_s := self._slow_beat_s) or was_slow):
-            peer.beat_s = told_s = slow_s
+        if self._leads and was_slow:  # The timeout may have changed.
+            peer.beat_s = told_s = self._slow_beat_s
         # It goes at the first tick after it is due.
         peer.beat_due_s = self._ticked_s + max(peer.beat_s - self._beat_s, 0)
         # A follower that misses a beat speaks up, so that a leader which has left the session says so.

@@ -4,7 +4,7 @@ from overlay_rig import BEAT_S, TIMEOUT_S, Network, Note, Witness
 
 from fluxlite.broker.call import Call
 from fluxlite.broker.module import handles
-from fluxlite.broker.overlay import frames, module
+from fluxlite.broker.overlay import frames, module, pace
 from fluxlite.broker.overlay.session import WINDOW_BYTES
 from fluxlite.config import Config
 from fluxlite.config.overlay import Bootstrap, HostEntry
@@ -349,3 +349,12 @@ def test_a_message_that_cannot_be_encoded_goes_back_to_its_sender_and_the_next_g
     network.run()
     assert network[1].take() == [notes[1]]
     assert [(each.rank, each.message) for each in refusals] == [(1, notes[0])]
+
+
+def test_a_late_hello_of_an_older_release_leaves_the_pace_of_the_session_alone(monkeypatch):
+    monkeypatch.setattr(pace, "MOST_BEATS_PER_S", 0.1)
+    network = Network().settle()
+    network.deliver(1, 0, frames.encode(frames.Hello(frames.PROTOCOL, "n1", 7, network[0].host.place.owner)))
+    network.run(3 * TIMEOUT_S)
+    assert {frame.beat_s for frame in sent(network, frames.Data)} == {None, TIMEOUT_S / 2}
+    assert network[0].take() == []
