@@ -7,7 +7,7 @@ from fluxlite.broker.overlay.frames import PROTOCOL, Data, Hello, Offer, Refusal
 from fluxlite.broker.virtual import OWNER
 from fluxlite.messages.broker import Linked, Multicast, Outbound
 from fluxlite.messages.instance import Dismiss
-from fluxlite.sim.trials.nodes.link_model import HOSTS, Letter, Link, Session
+from fluxlite.sim.trials.nodes.link_model import HOSTS, LONGEST_QUEUE_S, Letter, Link, Session
 from fluxlite.sim.trials.nodes.links import STRANGER, LinkTrial
 from fluxlite.sim.trials.trial import expect, move
 
@@ -54,6 +54,12 @@ class LeaderLinks(LinkTrial):
     @move(2)
     def follower_joins(self) -> None:
         self.join(self.link())
+
+    @move(1)
+    def key_is_accepted(self) -> None:
+        """For a while after a start, a handshake under way excuses those who have yet to join."""
+        self.port.receiver.key_accepted()
+        self.model.some_are_joining |= self.model.ticked_s < LONGEST_QUEUE_S
 
     @move(1.5)
     def misfit_greets(self) -> None:

@@ -75,7 +75,7 @@ class OverlayModel:
         }
         self.nonce += 1
         self.now_s = self.ticked_s = self._dialled_s = self._greeted_s = self._listened_s = 0.0
-        self.leader_listens = self._some_joined = False
+        self.leader_listens = self.some_are_joining = False
         self._complaints: dict[int, object] = {}
         self.say_hello()
 
@@ -110,7 +110,7 @@ class OverlayModel:
             False,
         )
         link.beat_due_s = self.now_s + max(slow_s - self.beat_s, 0) * link.rank / len(HOSTS)
-        self._some_joined, link.has_joined = self._some_joined or not link.has_joined, True
+        self.some_are_joining, link.has_joined = self.some_are_joining or not link.has_joined, True
         self._complaints.pop(link.rank, None)
         self.due["modules"].append(LinkUp(link.rank))
 
@@ -186,9 +186,11 @@ class OverlayModel:
     def tick(self, *, was_deaf: bool = False) -> None:
         now_s = self.ticked_s = self.now_s
         for link in self.links.values():
-            if (was_deaf and not self.rank) or (self._some_joined and self.slow_s and not link.has_joined):
+            if (was_deaf and not self.rank) or (
+                self.some_are_joining and self.slow_s and not link.has_joined
+            ):
                 link.heard_s = now_s
-        self._some_joined = False
+        self.some_are_joining = False
         if leader := self.links.get(0):
             self._watch_leader(leader)
         for link in self.links.values():
@@ -202,9 +204,8 @@ class OverlayModel:
                 self.due["modules"].append(NodeLost(link.rank))
             elif link.session and link.beat_due_s < now_s:
                 self._beat(link)
-        if leader and not leader.session:
-            if not self.leader_listens or now_s >= self._greeted_s + leader.slow_s:
-                self.say_hello()
+        if leader and not leader.session and now_s >= self._greeted_s + leader.slow_s * self.leader_listens:
+            self.say_hello()
 
     def _watch_leader(self, leader: Link) -> None:
         """A leader whose machine holds the connection is only busy, and at the slow pace is waited for."""

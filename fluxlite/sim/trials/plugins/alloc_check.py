@@ -64,17 +64,18 @@ class AllocCheckTrial(PluginTrial):
             elif kind == "memory":
                 if rank != 2 and used + amount > 4:
                     yield f"rank {rank} has 4B of memory, and {used}B is booked"
-            elif is_new and (total := self.pool_total(kind, rank) if job.bypass else totals[kind]):
-                if used + amount > total:
+            elif is_new:
+                total = self.pool_total(kind, rank) if job.bypass else totals[kind]
+                if total and used + amount > total:
                     where = "the instance" if rank is None else f"rank {rank}"
                     yield f"{where} has {total} of {kind}, and {used} is booked"
         if is_new:
             for pool in sorted(job.pools.keys() - totals)[:1]:
                 yield f"whatever placed the job did not count the pool {pool}"
             course, end = self._reservation, held.expiration or math.inf
-            if held.ranks & course.ranks and held.starttime < course.end and end > course.start:
-                if not job.bypass and not job.reservation:
-                    yield "it would run into reservation course"
+            meets = held.ranks & course.ranks and held.starttime < course.end and end > course.start
+            if meets and not job.bypass and not job.reservation:
+                yield "it would run into reservation course"
 
     def _expect_judged(self, job: Job, *, is_new: bool) -> None:
         assert job.held is not None

@@ -79,7 +79,8 @@ class PluginTrial(Trial):
             raise
         self.plugin, self.slices = plugin, []
         self._silent: set[object] = set()
-        self._callbacks = {each.topic: getattr(plugin, each.method) for each in subscriptions(kind)}
+        hashable: type = kind
+        self._callbacks = {each.topic: getattr(plugin, each.method) for each in subscriptions(hashable)}
         for job in self.active.values():
             self.call("job.new", job)
 

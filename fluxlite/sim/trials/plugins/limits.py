@@ -61,17 +61,19 @@ class LimitsTrial(PluginTrial):
 
     def __init__(self, random: Random, note: Note | None, at_exit: ExitStack) -> None:
         super().__init__(random, note, at_exit)
-        choice = random.choice
+        self.reload()
+
+    def _draw_limits(self) -> None:
+        choice = self.random.choice
         self.usual = {"jobs": choice([-1, 2, 3]), "cores": choice([-1, 5, 8]), "gpus": choice([-1, 0, 2, 3])}
         self.own = choice([{"jobs": choice([0, 1, 1, 1])}, {"cores": 3}, {"gpus": -1}])  # Of the second user.
-        self.bank = choice([{}, {}, {0: 3, 1: 7}, {1: 6, 2: 2}, {3: 30}, {4: 10}])
+        self.bank = choice([{}, {}, {0: 3, 1: 7}, {1: 6, 2: 2}, {3: 21}, {4: 6}])
         self.bounds = [
             Bound((user,), part, most)
             for user, limits in zip(USERS, (self.usual, self.usual | self.own), strict=True)
             for part, most in enumerate(limits.values())
             if most >= 0
         ] + [Bound(USERS, part, most) for part, most in self.bank.items()]
-        self.reload()
 
     def _room(self, bound: Bound) -> int:
         return bound.most - sum(
@@ -103,7 +105,8 @@ class LimitsTrial(PluginTrial):
             if self.effects and (job := self.job(self.effects.pop(0)[1])) is not None:
                 was_offered = job.is_offered
                 self._ask(job)
-                self._let_go += [job] * (job.is_offered and not was_offered)
+                expect("I8", f"job {job.id} is asked about in vain", job.is_offered == was_offered, False)
+                self._let_go += [job] * job.is_offered
 
     def play(self) -> None:
         self._let_go: list[LimitedJob] = []
@@ -116,8 +119,9 @@ class LimitsTrial(PluginTrial):
                 expect("order", f"what job {job.id}, which the scheduler has, lacks", lacking, None)
             elif not lacking:
                 self._check_passed_over(job, waiting)
-        if waiting:
-            self._check_shown(self.random.choice(waiting))
+        if self.active:
+            self._check_shown(self.random.choice(list(self.active.values())))
+        expect("tidy", "a quota has two timers", len(self.timers) > len(USERS) + bool(self.bank), False)
         for bound in () if self._was_slow or self.bank else self.bounds:
             needs = [job.need[bound.part] for job in self._let_go if job.userid in bound.users]
             if needs and needs[-1]:
@@ -125,7 +129,7 @@ class LimitsTrial(PluginTrial):
                 expect("I8", f"more are let go than {bound} has room for", is_filled, False)
 
     def _check_passed_over(self, job: LimitedJob, waiting: list[LimitedJob]) -> None:
-        """A job that fits is kept only for a moment, and only while others that could fill the room go first."""
+        """A job that fits is kept only for a moment, behind others that could fill the room."""
         offered = [each for each in waiting if each.is_offered]
         is_filled = any(
             sum(each.need[bound.part] for each in offered if each.userid in bound.users) >= self._room(bound)
@@ -140,7 +144,7 @@ class LimitsTrial(PluginTrial):
                 expect("order", f"job {other.id} is let go before job {job.id}", passes, False)
 
     def _check_shown(self, job: LimitedJob) -> None:
-        why, bound = self.call("job.why", job), self._lacking(job, job.need)
+        why, bound = self.call("job.why", job), None if job.held else self._lacking(job, job.need)
         due: str | None = None
         if bound and bound.users == USERS:
             due = f"{job.need[bound.part]} is more than the bank has left"
@@ -148,7 +152,7 @@ class LimitsTrial(PluginTrial):
             more = f", and it needs {job.need[bound.part]} more" if bound.part else ""
             used = bound.most - self._room(bound)
             due = f"Its user's limit on {NOUNS[bound.part]} is {bound.most}, with {used} in use{more}."
-        elif not job.is_offered:
+        elif not (job.is_offered or job.held):
             whose = "bank" if self.bank and "bank" in str(why) else "user"
             due = f"It waits behind its {whose}'s other jobs, for room under the {whose}'s limits."
         expect("shown", f"why job {job.id} waits", why, due)
@@ -192,7 +196,7 @@ class LimitsTrial(PluginTrial):
         waiting = [job for job in self.active.values() if not job.held]
         if not (offered := [job for job in waiting if job.is_offered or self.chance(0.05)]):
             return
-        job, second = self.random.choice(offered), self.random.choice([0, 0, 0, 0b1, 0b111])
+        job, second = self.random.choice(offered), self.random.choice([0, 0, 0b1, 0b11, 0b111])
         gpus = (1 << job.ngpus) - 1
         groups = Group(Ranks(1), (1 << job.ncores) - 1, gpus), Group(Ranks(2), second)
         shares = tuple(GpuShare(Ranks(1), gpu, 500) for gpu in range(job.ngpus) if job.gpu_share)
@@ -201,6 +205,11 @@ class LimitsTrial(PluginTrial):
             expect("order", "the refusal", self.refusal(self.call, "job.admit", job, grant), refusal)
             self._end(job)
             return
+        if self.chance(0.1):  # An update overtook it.
+            job.refused = None
+            self.call("job.event.jobspec-update", job)
+            self.settle()
+            self._let_go.clear()
         fits = not self._lacking(job, job.need_of(grant))
         expect("order", f"job {job.id} may start", self.call("job.admit", job, grant), fits)
         if fits:
@@ -256,8 +265,10 @@ class LimitsTrial(PluginTrial):
         self.advance(3)
         expect("tidy", "its timers", self.timers, [])
 
-    @move(0.3)
+    @move(0.4)
     def reload(self) -> None:
+        """The new limits may be less than is held."""
+        self._draw_limits()
         shared = [Shared("bank", self.bank)] if self.bank else []
         self.load(SharingUserLimits, **self.usual, users={"2": self.own}, shared=shared)
         for job in self.active.values():

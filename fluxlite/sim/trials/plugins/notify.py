@@ -113,7 +113,7 @@ class NotifyTrial(PluginTrial):
 
     @move(2)
     def sweep_ends(self) -> None:
-        """Its jobs say whether their user is to be told, even if they ended before a reload, or are purged."""
+        """Its jobs say whether to tell, even if they ended before a reload, or are purged."""
         job = self.add_job(EndedJob, notify=self.random.choice(WISHES), index=0)
         failed, is_cut = self.random.randrange(2), self.chance(0.3)
         counts = SweepCounts(3, 0, 0, 3 - failed, failed, 0, 0, failed, 0)

@@ -43,6 +43,7 @@ class FairShareTrial(PluginTrial):
         super().__init__(random, note, at_exit)
         self.shrink("plugins.jobtap.fair_share.ENTRIES_PER_S", ENTRIES_PER_S)
         self.users = [User(id) for id in SHARES]
+        self._look_at = math.inf  # When usage is next reviewed.
         self.reload()
 
     def reprioritize(self, userid: int) -> None:
@@ -135,7 +136,8 @@ class FairShareTrial(PluginTrial):
         wrong: list[dict[str, object]] = [
             {name: value} for name in ("half_life", "interval") for value in (0.5, math.inf)
         ]
-        for each in *wrong, {"shares": {"root": 1, "0": 2}}, {"shares": {"\0": 1}}:
+        wrong += [{"shares": {"root": 1, "0": 2}}, {"shares": {"\0": 1}}]
+        for each in wrong:
             expect("lasting", f"{each} is refused", bool(self.refusal(self.load, FairShare, **each)), True)
 
     def finish(self) -> None:
