@@ -25,6 +25,7 @@ from fluxlite.errors import Error
 from fluxlite.formats.eventlog import Entry
 from fluxlite.formats.job_map import JobMap
 from fluxlite.formats.resource_set import ResourceSet
+from fluxlite.formats.sorted_keys import SortedKeys
 from fluxlite.messages.exec import Command, Outcome, Unit
 from fluxlite.messages.jobs import Result, State
 from fluxlite.messages.reservations import Reservation
@@ -49,6 +50,7 @@ __all__ = [
     "Reservation",
     "ResourceSet",
     "Seconds",
+    "SortedKeys",
     "Stage",
     "Sweep",
     "SweepCounts",

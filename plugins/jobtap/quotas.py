@@ -13,9 +13,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 
-from fluxlite.jobtap import Handle, Instance, Job, JobMap, Reject, ResourceSet
+from fluxlite.jobtap import Handle, Instance, Job, JobMap, Reject, ResourceSet, SortedKeys
 from fluxlite.plugins.jobtap.sized_queue import SizedQueue
-from fluxlite.plugins.jobtap.sorted_keys import ID_BITS, ID_MASK, SortedKeys, start_order
+from fluxlite.plugins.jobtap.sorted_keys import ID_BITS, ID_MASK, start_order
 
 Need = tuple[int, int, int, int, int]
 JOBS, CORES, GPUS, CORE_SECONDS, GPU_SECONDS = range(5)  # Its parts.
@@ -152,9 +152,10 @@ class Quotas:
         self._instance = instance
         self._holding: dict[int, list[int]] = {}  # Of each limit of its scope.
         self._kept: JobMap[int] = JobMap()  # The keys of the jobs that are kept from the scheduler,
-        self._let_go: JobMap[Kind] = JobMap()  # and the kinds of the other waiting jobs.
+        # and the kinds of the other waiting jobs: by number, which the garbage collector passes over.
+        self._let_go: JobMap[int] = JobMap()
         self._kinds: dict[int, Kind] = {}
-        self._numbers = count()
+        self._numbers = count(1)
         self._promised_by: dict[int, Quota] = {}
 
     # Jobs that wait
@@ -162,7 +163,7 @@ class Quotas:
     def admit(self, job: Job, resources: ResourceSet | None, scope: Scope) -> bool:
         """The answer to `job.admit`."""
         id = job.id
-        kind = self._let_go.get(id) or self._kind_of_kept(id)
+        kind = self._kind_of(id)
         if resources is not None:
             if (limit := scope.lacks(need := scope.need(job, resources))) is None:
                 return True
@@ -183,7 +184,7 @@ class Quotas:
 
     def lacking(self, id: int) -> Quota | None:
         """The quota that has no room for a waiting job, if any."""
-        kind = self._let_go.get(id) or self._kind_of_kept(id)
+        kind = self._kind_of(id)
         limit = kind and kind.scope.lacks(kind.need)
         return limit.quota if limit else None
 
@@ -194,7 +195,7 @@ class Quotas:
 
     def forget(self, id: int) -> None:
         """The job no longer waits, or has been changed."""
-        if (kind := self._let_go.get(id) or self._kind_of_kept(id)) is None:
+        if (kind := self._kind_of(id)) is None:
             return
         self._unlist(id, kind)
         del self._let_go[id]
@@ -204,6 +205,10 @@ class Quotas:
         if id in self._promised_by:
             self._end_promise(id)
 
+    def _kind_of(self, id: int) -> Kind | None:
+        key = self._let_go.get(id) or self._kept.get(id)
+        return None if key is None else self._kinds[key & _KIND_MASK]
+
     def _kind_of_kept(self, id: int) -> Kind | None:
         key = self._kept.get(id)
         return None if key is None else self._kinds[key & _KIND_MASK]
@@ -212,7 +217,7 @@ class Quotas:
         if (kind := scope.kinds.get(need)) is None:
             kind = Kind(scope, need, next(self._numbers))
             scope.kinds[need] = self._kinds[kind.number] = kind
-        self._let_go[id] = kind
+        self._let_go[id] = kind.number
         kind.count += 1
         return kind
 
@@ -248,7 +253,7 @@ class Quotas:
                 for quota in kind.scope.quotas:
                     del quota.offered[kind]
         elif (key := self._kept.pop(id, None)) is not None:
-            self._let_go[id] = kind
+            self._let_go[id] = kind.number
             kind.kept.remove(key)
             if kind.keeper and kind.first == id:
                 self._file(kind, kind.keeper)

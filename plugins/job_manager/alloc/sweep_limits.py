@@ -4,16 +4,16 @@ A sweep with a limit has that many places. A job has one from when it is offered
 until its attempt ends. The others are held here, so no other job queues behind them.
 """
 
-import heapq
 from collections.abc import Iterator
 
 from fluxlite.broker.module_context import Host
 from fluxlite.formats.job_map import JobMap
+from fluxlite.formats.sorted_keys import SortedKeys
 from fluxlite.plugins.job_manager.model.job import MAX_PRIORITY, Job
 from fluxlite.plugins.job_manager.model.sweep import Sweep
 from fluxlite.plugins.job_manager.sweeps import SweepTable
 from fluxlite.plugins.job_manager.table import JobTable
-from fluxlite.plugins.job_manager.walks import CHANGE_COST, LOOK_COST
+from fluxlite.plugins.job_manager.walks import CHANGE_COST
 
 _ID_BITS = 64
 
@@ -24,23 +24,22 @@ class _Line:
     def __init__(self) -> None:
         self.offered: set[int] = set()
         self.held: JobMap[int] = JobMap()  # Each job's key: one number, as there may be a million.
-        self._heap: list[int] = []  # It also has keys that are out of date.
+        self._keys = SortedKeys()
 
     def hold(self, job: Job) -> None:
         key = (MAX_PRIORITY - job.priority) << _ID_BITS | job.id
         if self.held.get(job.id) != key:
+            self.drop(job.id)
             self.held[job.id] = key
-            heapq.heappush(self._heap, key)
-            if len(self._heap) > 2 * len(self.held) + 64:
-                self._heap = sorted(self.held.values())
+            self._keys.add(key)
 
-    def offer_next(self) -> int | None:
-        """None if the next key was out of date."""
-        key = heapq.heappop(self._heap)
-        id = key % (1 << _ID_BITS)
-        if self.held.get(id) != key:
-            return None
-        del self.held[id]
+    def drop(self, id: int) -> None:
+        if (key := self.held.pop(id, None)) is not None:
+            self._keys.remove(key)
+
+    def offer_next(self) -> int:
+        assert self._keys.first is not None
+        self.drop(id := self._keys.first % (1 << _ID_BITS))
         self.offered.add(id)
         return id
 
@@ -73,7 +72,7 @@ class SweepLimits:
         """The job waits for no place now: it runs, has ended, or could not use one."""
         if (line := self._lines.get(job.sweep)) is not None:
             line.offered.discard(job.id)
-            line.held.pop(job.id, None)
+            line.drop(job.id)
             self._fill_soon(job.sweep)
 
     def set_limit(self, sweep: Sweep, max_running: int) -> None:
@@ -122,9 +121,8 @@ class SweepLimits:
             line, sweep = self._lines[id], self._sweeps.active.get(id)
             if sweep is not None and line.held and _has_room(sweep, line):
                 self._to_fill[id] = None
-                if (job := line.offer_next()) is not None:
-                    self._table.touch(self._table.active[job])
-                yield LOOK_COST if job is None else CHANGE_COST
+                self._table.touch(self._table.active[line.offer_next()])
+                yield CHANGE_COST
             elif not (line.held or line.offered):
                 del self._lines[id]
         self._filling = False

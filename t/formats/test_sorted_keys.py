@@ -1,6 +1,7 @@
+import gc
 from random import Random
 
-from fluxlite.plugins.jobtap import sorted_keys
+from fluxlite.formats import sorted_keys
 
 
 def test_the_first_key_is_the_lowest_while_pages_split_and_go(monkeypatch):
@@ -14,3 +15,12 @@ def test_the_first_key_is_the_lowest_while_pages_split_and_go(monkeypatch):
             present.add(key)
             keys.add(key)
         assert keys.first == min(present, default=None)
+
+
+def test_the_collector_finds_none_of_many_keys():
+    many = tuple(range(1000, 6000))
+    for order in many, many[::-1]:
+        keys = sorted_keys.SortedKeys()
+        for key in order:
+            keys.add(key)
+        assert [each for each in gc.get_referrers(*order[::99]) if type(each) is list] == []
