@@ -176,6 +176,8 @@ class ShellTrial(Trial, Generic[M, R]):
     def _compare(self) -> None:
         if self.note:
             self.note(repr(self.machine.steps))
+        if self.model.steps[:1] == [first := ("write", Record(self.model.key))]:
+            expect("I7", "the shell's first step", self.machine.steps[:1], [first])
         expect("outcome", "the shell's steps", self.machine.steps, self.model.steps)
         self.machine.steps, self.model.steps = [], []
 

@@ -3,8 +3,9 @@
 from contextlib import ExitStack
 from random import Random
 
+from fluxlite.formats.sorted_keys import SortedKeys
 from fluxlite.plugins.jobtap.sized_queue import SizedQueue
-from fluxlite.plugins.jobtap.sorted_keys import SortedKeys, start_order
+from fluxlite.plugins.jobtap.sorted_keys import start_order
 from fluxlite.sim.trials.trial import Note, Trial, expect, move
 
 IDS = [1, 2, 3, 4, 5, 6, 7, 8, 9, 2**63, 2**64 - 1]
@@ -16,7 +17,7 @@ class WaitingOrders(Trial):
 
     def __init__(self, random: Random, note: Note | None, at_exit: ExitStack) -> None:
         super().__init__(random, note, at_exit)
-        self.shrink("plugins.jobtap.sorted_keys.PAGE_KEYS", 2)
+        self.shrink("formats.sorted_keys.PAGE_KEYS", 2)
         self.most_cores = random.randrange(9)
         self.queue, self.keys = SizedQueue(self.most_cores), SortedKeys()
         self.jobs: dict[int, tuple[int, int, int]] = {}  # Each one's priority, cores and GPUs.
