@@ -44,6 +44,8 @@ def apply(source, number):
     """Returns the changed tree."""
     tree = ast.parse(source)
     _, _, old, new = list(_sites(tree))[number]
+    if isinstance(new, ast.Pass):  # Its names stay in use, or the code would not fit its function's closure.
+        new = ast.If(ast.Constant(False), [old], [])
 
     class Replace(ast.NodeTransformer):
         def visit(self, node):
