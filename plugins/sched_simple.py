@@ -58,12 +58,7 @@ class SchedSimple(Scheduler):
         while request := self.next_request(closed=heads):
             if self.start_on(request, self.usable(request)):
                 continue
-            preemption = self.preemption
-            if (
-                preemption
-                and preemption.outranks_any(request)
-                and preemption.consider(request, self.up, heads.values())
-            ):
+            if self.preemption and self.preemption.consider(request, self.up, heads.values()):
                 break
             heads[request.line] = request
             kept += (units := self._pool_usage.units(request.shape, NO_RANKS))

@@ -185,5 +185,12 @@ def total(slots: Slots) -> int:
     return sum([ranks.bit_count() * each for ranks, each in slots])
 
 
+def are_among(slots: Slots, offered: Slots) -> bool:
+    return all(
+        ranks == sum([ranks & some for some, most in offered if most >= each], NO_RANKS)
+        for ranks, each in slots
+    )
+
+
 def within(slots: Slots, mask: Ranks) -> Slots:
     return [(common, each) for ranks, each in slots if (common := ranks & mask)]

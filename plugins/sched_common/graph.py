@@ -203,7 +203,7 @@ class Graph:
         The slots must fit at all the moments. The job keeps the `gpus` that it was to have, if they still do.
         """
         if exclusive:
-            groups = self.whole_nodes(slots, shape)
+            groups, gpus = self.whole_nodes(slots, shape), ()
         else:
             groups = tuple([any_ids(ranks, need(shape, nslots)) for ranks, nslots in slots])
             usages = gpu_usages(moments) if shape.gpus_per_slot else ()

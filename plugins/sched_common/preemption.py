@@ -7,8 +7,8 @@ starts on its nodes or takes its units of a pool, and it is tried first in every
 
 import math
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
@@ -16,12 +16,14 @@ from fluxlite.broker.alarm import Alarm
 from fluxlite.broker.module_context import Host
 from fluxlite.config.policy import grace_time
 from fluxlite.formats.rank_mask import ALL_RANKS, NO_RANKS, Ranks
+from fluxlite.formats.resource_set import GpuShare
 from fluxlite.messages.sched import Alloc, Holding, Preempt
 from fluxlite.plugins.sched_common import victims
 from fluxlite.plugins.sched_common.backlog import Backlog
 from fluxlite.plugins.sched_common.filling import by_tiers
-from fluxlite.plugins.sched_common.free_counts import FreeCounts, offers
+from fluxlite.plugins.sched_common.free_counts import FreeCounts, Slots, are_among, offers
 from fluxlite.plugins.sched_common.graph import Graph
+from fluxlite.plugins.sched_common.reserved import Reserved
 
 MOST_CLAIMS = 128  # Each is looked at in every pass.
 MOST_REMEMBERED = 1024
@@ -33,6 +35,7 @@ class Scheduler(Protocol):
     host: Host
     backlog: Backlog
     holdings: dict[int, Holding]
+    reserved: Reserved
 
     def new_graph(self, holdings: Iterable[Holding]) -> Graph: ...
     def unreserved(self, request: Alloc, delay_s: float = 0.0) -> Ranks: ...
@@ -48,6 +51,8 @@ class Claim:
     ranks: Ranks
     victims: set[int]  # The grants that it still waits for.
     has_preempted: bool = True  # Or else it is due what the victims of others leave over.
+    slots: Slots = field(default_factory=list)
+    gpus: Sequence[GpuShare] = ()  # Which ones, while GPUs are told apart.
 
 
 class Preemption:
@@ -84,6 +89,8 @@ class Preemption:
         holdings = self._scheduler.holdings.values()
         self._graph = self._scheduler.new_graph(h for h in holdings if h.grant not in self._preemptor_of)
         self._unclaimed = self._graph.free  # What the claims leave of that.
+        for claim in self.claims.values():
+            claim.gpus = ()  # One of them may be missing.
         self._changed = True
 
     def granted(self, holding: Holding) -> None:
@@ -105,8 +112,6 @@ class Preemption:
     def _add_candidate(self, holding: Holding) -> None:
         if holding.preemptible_at is not None:
             insort(self._candidates, _key(holding))
-            if holding.preemptible_at > self._host.now():
-                self._alarm.ring_by(holding.preemptible_at)
 
     def amended(self, old: Holding, new: Holding | None) -> None:
         freed = old.resources.freed_by_keeping(new.resources.ranks) if new else old.resources
@@ -145,6 +150,8 @@ class Preemption:
     def renew(self, request: Alloc) -> bool:
         """Whether a job whose request has changed has a claim, which it keeps if it still fits."""
         if claim := self.claims.get(request.job):
+            if request.shape != claim.request.shape:
+                claim.slots = []
             claim.request = request
         return claim is not None
 
@@ -159,25 +166,33 @@ class Preemption:
             self._scheduler.reconsider()
         if not (self.claims or self._victims or self.claimed):
             return
-        scheduler, backlog = self._scheduler, self._scheduler.backlog
-        scheduler.reconsider()
-        for job, grants in self._victims.items():  # A scheduler that has restarted finds its claims here.
-            if job not in self.claims and (request := backlog.requests.get(job)):
-                backlog.remove(job)
-                self.claims[job] = Claim(
-                    request, _ranks_of(map(scheduler.holdings.__getitem__, grants)), grants
-                )
+        self._scheduler.reconsider()
         self._settle_claims()
-        self._start_claimants()
-        self._settle_claims()
+        self._recover_claims()
+        while self._start_claimants():  # One that starts no longer keeps the others off its nodes.
+            self._settle_claims()
 
-    def _start_claimants(self) -> None:
-        """Where claims share a node, none may take what was freed for another.
+    def _recover_claims(self) -> None:
+        """For jobs that have victims and no claim, as after a restart, or when their nodes were down."""
+        backlog, holdings = self._scheduler.backlog, self._scheduler.holdings
+        if jobs := [job for job in self._victims if job in backlog.requests]:
+            for job in jobs:
+                grants = self._victims[job]
+                self.claims[job] = Claim(
+                    backlog.requests[job], _ranks_of(map(holdings.__getitem__, grants)), grants
+                )
+                backlog.remove(job)
+            changed = self._changed
+            self._settle_claims()
+            self._changed = changed  # One that is dropped again at once is no reason for another search.
+
+    def _start_claimants(self) -> bool:
+        """True if any claim has ended. Where claims share a node, none may take what was freed for another.
 
         Cores and memory are only counted, so a job can have its part when its own victims have gone. One
         that has none, or needs particular GPUs, waits for all the victims there, and for older claims.
         """
-        scheduler = self._scheduler
+        scheduler, nclaims = self._scheduler, len(self.claims)
         shared = seen = NO_RANKS
         for claim in self.claims.values():
             shared, seen = shared | seen & claim.ranks, seen | claim.ranks
@@ -193,20 +208,26 @@ class Preemption:
                 self._drop(claim)
             else:
                 unsettled |= claim.ranks & shared
+        return len(self.claims) < nclaims
 
     def _settle_claims(self) -> None:
-        """Place each claim anew, since a node may have gone down, or been reserved."""
+        """A claim moves only if it must, as when a node is down, or it might take what is another's."""
         free = self._unclaimed = self._graph.free.copy() if self.claims else self._graph.free
         self.claimed = NO_RANKS
         for claim in list(self.claims.values()):
             request = claim.request
             exclusive = self._scheduler.is_exclusive(request)
             if offered := offers([free], self._scheduler.unreserved(request), request.shape, exclusive):
-                slots = by_tiers(offered, request.shape.nslots, [claim.ranks], high=False)
-                resources = self._graph.would_hold([free], slots, request.shape, exclusive, high=False)
-                free.take([resources])
-                claim.ranks = resources.ranks
+                if not (claim.slots and are_among(claim.slots, offered)):
+                    claim.slots = by_tiers(offered, request.shape.nslots, [claim.ranks], high=False)
+                    claim.gpus = ()
+                held = self._graph.would_hold(
+                    [free], claim.slots, request.shape, exclusive, False, claim.gpus
+                )
+                free.take([held])
+                claim.ranks, claim.gpus = held.ranks, held.gpu_shares
                 self.claimed |= claim.ranks
+                self._alarm.ring_by(self._scheduler.reserved.next_in_the_way(request, self._host.now()))
             else:
                 self._drop(claim)
 
@@ -216,9 +237,9 @@ class Preemption:
 
     # Choosing victims
 
-    def outranks_any(self, request: Alloc) -> bool:
+    def outranks_any(self, priority: int) -> bool:
         lowest = self._candidates[0][0] if self._candidates else math.inf
-        return request.preempts_below > min(lowest, self._lowest_victim) and len(self.claims) < MOST_CLAIMS
+        return priority > min(lowest, self._lowest_victim) and len(self.claims) < MOST_CLAIMS
 
     def consider(self, request: Alloc, ranks: Ranks, ahead: Iterable[Alloc]) -> bool:
         """Look for victims for a job that would start now on `ranks`, if there were room.
@@ -226,6 +247,8 @@ class Preemption:
         True if the pass must stop here, lest a job behind take what is free. Another pass will follow.
         The job is then back in the queue, or has a claim. It takes no pool that a job `ahead` waits for.
         """
+        if not self.outranks_any(request.preempts_below):
+            return False
         pools, config = dict(request.shape.pools), self._host.config
         if pools and any(name in pools for other in ahead for name, _ in other.shape.pools):
             return False
@@ -319,9 +342,8 @@ class Preemption:
             self._note_victim(holding, request.job)
         scheduler.reconsider()
         slots = by_tiers(offered, request.shape.nslots, [_ranks_of(chosen)], high=False)
-        its_ranks = sum([some for some, _ in slots], NO_RANKS)
         self.claims[request.job] = Claim(
-            request, its_ranks, self._victims.get(request.job, set()), bool(chosen)
+            request, NO_RANKS, self._victims.get(request.job, set()), bool(chosen), slots
         )
         self._settle_claims()
         self._hopeless.clear()

@@ -35,8 +35,8 @@ class Reserved(tuple[Reservation, ...]):
 
     def next_in_the_way(self, request: Alloc, now: float) -> float:
         """When a job that is still waiting will no longer end before one more of them."""
-        end = end_of(request, now)
-        return next((each.start - request.duration for each in self if each.start >= end), math.inf)
+        end, others = end_of(request, now), () if request.terms.reservation else self
+        return next((each.start - request.duration for each in others if each.start >= end), math.inf)
 
     def next_end(self, time: float) -> float:
         return min([each.end for each in self if each.end > time], default=math.inf)

@@ -249,9 +249,9 @@ class Scheduler(Module, ABC):
         self.decide_soon()
 
     def _refresh(self) -> None:
-        self._stale = False
         self.reconsider()
         self._refresh_catalog()
+        self._stale = False
         availability = self.host.ask(GetAvailability()) or Availability(NO_RANKS, {})
         nodes = inventory(self.catalog.cluster.kinds, availability.missing_gpus)
         if self._counted is not self.catalog.cluster or nodes != self.nodes:

@@ -17,7 +17,7 @@ from fluxlite.formats.rank_mask import NO_RANKS, Ranks
 from fluxlite.formats.resource_set import GpuShare, ResourceSet
 from fluxlite.messages.sched import Alloc
 from fluxlite.plugins.sched_common.filling import by_tiers
-from fluxlite.plugins.sched_common.free_counts import FreeCounts, Slots, offers
+from fluxlite.plugins.sched_common.free_counts import FreeCounts, Slots, are_among, offers
 from fluxlite.plugins.sched_common.gpus import suitable
 from fluxlite.plugins.sched_common.graph import Graph, any_ids
 from fluxlite.plugins.sched_common.nodes import Amount, gpus_for, least_slots, need, slots_in
@@ -40,12 +40,6 @@ class PlannedStart(NamedTuple):
     @property
     def ranks(self) -> Ranks:
         return sum([ranks for ranks, _ in self.slots], NO_RANKS)
-
-    def is_among(self, offered: Slots) -> bool:
-        return all(
-            ranks == sum([ranks & some for some, most in offered if most >= each], NO_RANKS)
-            for ranks, each in self.slots
-        )
 
 
 class Plan:
@@ -102,7 +96,7 @@ class Plan:
         self._latest[like] = end_of(request, 0), start
         if not offered:
             self._hold_back_anywhere(request, free, ranks, exclusive)
-        elif old is not None and old.start == start and old.is_among(offered):
+        elif old is not None and old.start == start and are_among(old.slots, offered):
             self._book(request, old, free, exclusive, high)
         else:
             slots = self._least_useful(offered, shape, high)

@@ -16,7 +16,7 @@ from fluxlite.formats.text import nearest, quoted
 from fluxlite.messages.sched import Alloc, Estimates, Holding, WhyWaiting
 from fluxlite.plugins.sched_common import gpu_usage
 from fluxlite.plugins.sched_common.backlog import order
-from fluxlite.plugins.sched_common.free_counts import Slots, gpu_usages, offers, on_shared_gpus
+from fluxlite.plugins.sched_common.free_counts import Slots, are_among, gpu_usages, offers, on_shared_gpus
 from fluxlite.plugins.sched_common.graph import Graph
 from fluxlite.plugins.sched_common.reasons import Reasons, sentences
 from fluxlite.plugins.sched_common.reserved import end_of
@@ -102,10 +102,10 @@ class SchedFluxion(Scheduler):
             if offered := self._offers(scan, request, now):
                 self._start(scan, request, offered, now)
                 continue
-            may_preempt = (
+            may_preempt = (  # It, or a job behind it, which may not have its ceiling.
                 self.preemption
                 and len(scan.passed) < MOST_CONTENDERS
-                and self.preemption.outranks_any(request)
+                and self.preemption.outranks_any(request.priority)
             )
             if may_preempt and self._stops_to_preempt(scan, request, now):
                 break
@@ -203,7 +203,7 @@ class SchedFluxion(Scheduler):
         graph, shape, match = self._graph, request.shape, self._match
         standing = self._standing.pop(request.job, None)
         gpus: Sequence[GpuShare] = ()
-        if standing and standing.start <= now and standing.is_among(offered):
+        if standing and standing.start <= now and are_among(standing.slots, offered):
             slots, gpus = standing.slots, standing.gpus
         else:
             if shape.gpu_share:

@@ -228,3 +228,53 @@ def test_a_job_that_is_due_the_leftovers_does_not_take_what_was_freed_for_anothe
     assert first in rig.running and third in rig.waiting
     rig.finish(slow)
     assert not rig.waiting
+
+
+@any_scheduler
+def test_a_job_whose_victim_is_on_a_drained_node_does_not_keep_the_scheduler_searching(settings):
+    rig = SharingRig(kind("0-1", cores=1), **settings)
+    victim, _ = rig.submit(priority=1, after=0), rig.submit()
+    urgent = rig.submit(priority=30)
+    assert rig.stopping == {victim: urgent}
+    rig.drain("0")
+    rig.broker.advance(0.1)
+    assert rig.broker.timers.next_due > rig.now + 1
+
+
+def test_a_job_preempts_from_behind_one_that_may_not_when_no_core_is_free():
+    rig = SharingRig(kind("0-1", cores=1))
+    _, victim = rig.submit(10), rig.submit(priority=4, after=0)
+    rig.submit(5, priority=30, terms=Terms(preempted_at=4))
+    urgent = rig.submit(5, priority=20)
+    assert rig.stopping == {victim: urgent}
+
+
+@any_scheduler
+def test_a_preemptor_starts_beside_another_that_has_just_started(settings):
+    rig = SharingRig(kind("0", cores=1), kind("1", cores=3), **settings)
+    _, _, firm = rig.submit(priority=1, after=0), rig.submit(priority=2, after=0), rig.submit(n=2)
+    first, second = rig.submit(priority=9), rig.submit(priority=9)
+    assert sorted(rig.stopping.values()) == [first, second]
+    rig.finish(firm)
+    assert not rig.waiting
+
+
+@any_scheduler
+def test_a_node_is_not_kept_for_a_preemptor_that_would_now_run_into_a_reservation(settings):
+    rig = SharingRig(kind("0", cores=2), **settings)
+    rig.reserve(("upkeep", 200, 60, "0"))
+    rig.submit(190, priority=1, after=0)
+    urgent, short = rig.submit(100, priority=30, n=2), rig.submit(5, priority=1)
+    assert list(rig.stopping.values()) == [urgent] and short in rig.waiting
+    rig.broker.advance(101)
+    assert short in rig.running
+
+
+@any_scheduler
+def test_an_older_claim_does_not_move_into_the_room_of_a_later_job_s_victims(settings):
+    rig = SharingRig(kind("0", cores=3, gpus=1), kind("1", cores=2), **settings)
+    dear, gone, cheap = (rig.submit(priority=p, after=0, c=c) for p, c in ((2, 2), (3, 1), (1, 2)))
+    rig.finish(gone)
+    wide, narrow = rig.submit(priority=9, n=3), rig.submit(priority=8, c=2, g=1)
+    assert rig.stopping == {cheap: wide, dear: narrow}
+    assert "It has preempted" in rig.why(narrow)

@@ -147,3 +147,14 @@ def test_a_sites_scheduler_that_knows_nothing_of_them_keeps_off_reserved_nodes_a
     first, second = rig.submit(20, priority=1, after=0), rig.submit(20, priority=9)
     assert (rig.ranks(first), list(rig.waiting), rig.stopping) == ("0", [second], {})
     assert "reservation class takes n1" in rig.why(second)
+
+
+@any_scheduler
+def test_a_job_that_waits_inside_a_reservation_sets_no_alarm_for_the_next(settings):
+    rig = SharingRig(kind("0", cores=2), **settings)
+    rig.reserve(("today", 0, 60, "0"), ("later", 60, 60, "0"))
+    inside = Terms("today", ends_by=rig.now + 60)
+    rig.submit(60, terms=inside)
+    rig.broker.advance(1)
+    assert rig.submit(60, n=2, terms=inside) in rig.waiting
+    assert rig.broker.timers.next_due > rig.now + 1
