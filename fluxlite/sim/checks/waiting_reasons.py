@@ -21,46 +21,45 @@ Claim = tuple[str, bool]  # A phrase, and whether the answer must have it or mus
 MOST_NAMED = 3
 
 
-def _joined(words: list[str]) -> str:
+def joined(words: list[str]) -> str:
     return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
 
 
-def _counted(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
-def _some_of(names: list[str]) -> str:
-    others = [_counted(len(names) - MOST_NAMED, "other job")] * (len(names) > MOST_NAMED)
-    return _joined([*names[:MOST_NAMED], *others])
+def some_of(names: list[str]) -> str:
+    others = [counted(len(names) - MOST_NAMED, "other job")] * (len(names) > MOST_NAMED)
+    return joined([*names[:MOST_NAMED], *others])
 
 
-def _amount(cores: int, gpus: int, memory: int) -> str:
+def amount_in_words(cores: int, gpus: int, memory: int) -> str:
     parts = (
-        _counted(cores, "core"),
-        gpus and _counted(gpus, "GPU"),
+        counted(cores, "core"),
+        gpus and counted(gpus, "GPU"),
         memory and f"{size.encode(memory)} of memory",
     )
-    return _joined([part for part in parts if part])
+    return joined([part for part in parts if part])
 
 
-def _needs(shape: Shape) -> str:
+def needs_in_words(shape: Shape) -> str:
     slots = shape.nslots // shape.nnodes if shape.nnodes else 1
     cores, gpus, tasks = slots * shape.cores_per_slot, slots * shape.gpus_per_slot, f"{shape.nslots} tasks"
     memory = cores * shape.memory_per_core
     if shape.exclusive:
-        return _counted(shape.nnodes, "whole node")
+        return counted(shape.nnodes, "whole node")
     if shape.gpu_share:
-        return f"{_counted(shape.cores_per_slot, 'core')} and {shape.gpu_share / 1000:g} of a GPU"
+        return f"{counted(shape.cores_per_slot, 'core')} and {shape.gpu_share / 1000:g} of a GPU"
     if shape.nnodes or shape.nslots == 1:
         on_each = f" on each of {shape.nnodes} nodes" * (shape.nnodes > 1)
-        return _amount(cores, gpus, memory + shape.memory_per_node) + on_each
+        return amount_in_words(cores, gpus, memory + shape.memory_per_node) + on_each
     if shape.memory_per_node:
-        return (
-            f"{_amount(cores, gpus, memory)} for each of {tasks}, with {size.encode(shape.memory_per_node)}"
-        )
+        each = amount_in_words(cores, gpus, memory)
+        return f"{each} for each of {tasks}, with {size.encode(shape.memory_per_node)}"
     if (cores, gpus, memory) == (1, 0, 0):
         return f"{shape.nslots} cores"
-    return f"{_amount(cores, gpus, memory)} for each of {tasks}"
+    return f"{amount_in_words(cores, gpus, memory)} for each of {tasks}"
 
 
 def _named(answer: str, after: str) -> tuple[list[int], int]:
@@ -96,7 +95,7 @@ class WaitingReasons:
             yield "It starts when the jobs that are being preempted", not victims
             yield from self._holders("It has preempted", victims)
         elif not capacity.fits(request, (), capacity.now):
-            yield f"It needs {_needs(request.shape)}", True
+            yield f"It needs {needs_in_words(request.shape)}", True
             yield "Other jobs may pass it", True
             yield from self._reservations(is_each_named=False)
         else:
@@ -120,7 +119,7 @@ class WaitingReasons:
             if (pool := self._capacity.pools.get(name)) is not None:
                 yield "none of its nodes" if pool.total is None else f"total is now {pool.total}.", True
             return
-        yield f"It needs {_needs(self._request.shape)}", True
+        yield f"It needs {needs_in_words(self._request.shape)}", True
         yield from self._out_of_service()
         drained = [node.rank for node in self._useful if self._first.record.nodes[node.rank].drained]
         yield f"resource undrain {idset.encode(drained)}`" if drained else "undrain", bool(drained)
@@ -181,8 +180,8 @@ class WaitingReasons:
             return
         short = [part for part in asked if not capacity.fits(request, held, capacity.now, [part, "pools"])]
         short = ["cores"] if capacity.is_exclusive(request) else short or asked
-        what = "nodes" if capacity.is_exclusive(request) else _joined(short)
-        yield f"It needs {_needs(shape)}", True
+        what = "nodes" if capacity.is_exclusive(request) else joined(short)
+        yield f"It needs {needs_in_words(shape)}", True
         yield f"waits for {what} held by", True
         ranks = [node.rank for node in self._useful if capacity.view.availability.up >> node.rank & 1]
         holders = [
@@ -214,7 +213,7 @@ class WaitingReasons:
         is_behind = len(in_queue) >= depth or (bool(in_queue) and is_short and not is_planned)
         yield "It is behind", is_behind
         if is_behind and len(line) == len(waiting):  # The count may include jobs that will be set aside.
-            yield f"It is behind {_some_of(in_queue)}", True
+            yield f"It is behind {some_of(in_queue)}", True
         yield from (
             (f58(job), job in [each.job for each in ahead]) for job in _named(self._answer, "behind")[0]
         )

@@ -1,0 +1,55 @@
+"""Three mixes of traits and moves. Rare meetings hide in an even one."""
+
+from fluxlite.sim.trials.scheduler.moves import SchedulerTrial
+
+
+class Placement(SchedulerTrial):
+    """Few jobs wait, so most moves end in a grant."""
+
+    moves, per_seed, most_waiting = 50, 1, 3
+    shares = {
+        "GPUs": 0.9,
+        "GPU parts": 0.55,
+        "memory": 0.6,
+        "pools": 0.45,
+        "queues": 0.35,
+        "no limits": 0.3,
+        "sched-simple": 0.25,
+    }
+    leans = {"submit": 1.3, "end_job": 2, "cancel": 2, "configure": 2, "change_node": 2, "wait": 0.2}
+
+
+class Backfill(SchedulerTrial):
+    moves, per_seed, most_waiting = 50, 1, 8
+    shares = {
+        "GPUs": 0.6,
+        "GPU parts": 0.7,
+        "memory": 0.4,
+        "pools": 0.45,
+        "queues": 0.4,
+        "reservations": 0.5,
+        "no limits": 0.5,
+        "small jobs": 0.4,
+        "hurry": 0.3,
+        "sched-simple": 0.1,
+    }
+    leans = {"end_job": 0.7, "end_at_limit": 1.3}
+
+
+class Preemption(SchedulerTrial):
+    moves, per_seed, most_waiting = 50, 1, 5
+    shares = {
+        "preemption": 1,
+        "GPUs": 0.5,
+        "GPU parts": 0.7,
+        "memory": 0.25,
+        "pools": 0.4,
+        "queues": 0.3,
+        "reservations": 0.3,
+        "no limits": 0.4,
+        "small jobs": 0.5,
+        "few nodes": 0.7,
+        "hurry": 0.5,
+        "sched-simple": 0.2,
+    }
+    leans = {"end_job": 0.4, "end_at_limit": 0.4, "end_victim": 1.5, "cancel": 1.5, "restart": 2}

@@ -1,0 +1,409 @@
+"""What happens round a scheduler."""
+
+import json
+from contextlib import ExitStack
+from functools import partial
+from math import inf
+from random import Random
+from typing import Any, ClassVar
+
+from msgspec.structs import replace
+
+from fluxlite.broker.virtual import EPOCH
+from fluxlite.errors import Error
+from fluxlite.formats.rank_mask import Ranks
+from fluxlite.messages import sched
+from fluxlite.messages.reservations import Reservation, ReservationsChanged
+from fluxlite.messages.resource import Pool, ResourcesChanged
+from fluxlite.messages.sched import Alloc, Terms
+from fluxlite.sim.trials.scheduler import drawing, neighbours
+from fluxlite.sim.trials.scheduler.refusals import pool_refusal, refusal
+from fluxlite.sim.trials.scheduler.site import GIB, Bounds, Match, Policy, Site, ids, mask
+from fluxlite.sim.trials.scheduler.watch import Watch
+from fluxlite.sim.trials.trial import Broken, Note, Trial, expect, move
+
+SOON_S = 0.01  # The scheduler has come to rest when it has no timer within this time.
+TROUBLES = "drained (fan)", "drained", "offline", "not ready"
+LIMITS_S = 2, 3, 5, 5, 8, 13, 20, 40, 200, 5000, 100_000
+BAD_MATCHES = "policy=middle", "policy=low high", "/no/such/policy.py"
+NEEDS = {
+    "preemption": ("end_victim", "change_terms"),
+    "reservations": ("reserve", "submit_in_reservation"),
+    "pools": ("set_pool",),
+    "GPUs": ("lose_or_find_gpu",),
+}
+
+
+class SchedulerTrial(Trial):
+    """`kinds.py` has the subclasses that run, each of which leans on a part of the scheduler."""
+
+    shares: ClassVar[dict[str, float]]  # Of the trials that have each trait.
+    leans: ClassVar[dict[str, float]]  # Factors for the weights of moves.
+    most_waiting: ClassVar[int]
+
+    def __init__(self, random: Random, note: Note | None, at_exit: ExitStack) -> None:
+        super().__init__(random, note, at_exit)
+        self.traits = traits = {name for name, share in self.shares.items() if self.chance(share)}
+        for name, factor in self.leans.items():
+            self.weights[name] *= factor
+        for trait in NEEDS.keys() - traits:
+            self.weights.update(dict.fromkeys(NEEDS[trait], 0))
+        self.site = site = Site(drawing.nodes(random, traits), EPOCH, self._draw_bounds())
+        self.ranks = range(len(site.whole))
+        self.queues = ["batch", "debug"] if "queues" in traits else [""]
+        self.requests: dict[int, Alloc] = {}  # The last of every job.
+        self.troubles = {rank: "offline" for rank in self.ranks if self.chance(0.06)}
+        self.missing: dict[int, int] = {}  # A GPU, by rank.
+        self.pools: dict[str, Pool] = {}
+        site.unknown, site.fast = mask(self.troubles), random.getrandbits(len(self.ranks))
+        site.may_preempt = "preemption" in traits
+        racks = [random.choice("aab ") for _ in self.ranks] if self.chance(0.6) else []
+        site.racks = {name: mask(r for r in self.ranks if racks[r] == name) for name in "ab" if name in racks}
+        for name in ("disk", "seats") if "pools" in traits else ():
+            self.pools[name] = drawing.pool(random, name, self.ranks)
+        self.watch = Watch(site, note)
+        self.broker = self.watch.broker
+        self.resources: Any = None
+        self._load_resources()
+        self._load_scheduler("sched-simple" in traits)
+        if note:
+            note(f"{sorted(traits)} {site}")
+        for _ in range(random.choice([0, 3, 5])):
+            self.submit()
+        self._settle()
+
+    def _draw_bounds(self) -> Bounds:
+        def bound(constant: str, usual: int, small: int, chance: float) -> int:
+            if not self.chance(chance):
+                return usual
+            self.shrink(constant, small)
+            return small
+
+        many = 1000
+        bound("plugins.sched_common.graph.REMEMBERED_SLOTS", many, 2, 0.3)
+        bound("plugins.sched_fluxion.planner._FEW_RELEASES", many, 1, 0.7)
+        bound("broker.slices.SLICE_COST", many, 60, "hurry" in self.traits)
+        return Bounds(
+            jobs_at_once=bound("plugins.sched_common.scheduler.JOBS_AT_ONCE", many, 2, 0.25),
+            page_keys=bound("plugins.sched_common.backlog._PAGE_KEYS", many, 3, 0.4),
+            few=bound("plugins.sched_common.victims.FEW", 8, 2, 0.4),
+            batch=bound("plugins.sched_common.victims.BATCH", 64, 2, 0.25),
+            claims=bound("plugins.sched_common.preemption.MOST_CLAIMS", 128, 2, 0.15),
+            contenders=bound("plugins.sched_fluxion.scheduler.MOST_CONTENDERS", 64, 2, 0.2),
+            forecast=bound("plugins.sched_fluxion.scheduler.FORECAST_JOBS", 32, 3, 0.7),
+            planned_aside=8,
+            horizon_s=bound("plugins.sched_fluxion.scheduler.ASIDE_HORIZON_S", 86400, 8, 0.5),
+        )
+
+    def play(self) -> None:
+        for _ in range(self.random.choice([1, 1, 1, 2, 3])):
+            self.act()
+        self._settle()
+
+    def _settle(self) -> None:
+        site, broker, watch = self.site, self.broker, self.watch
+        broker.turn()
+        if broker.slices and self.chance(0.5):
+            watch.is_hurried = True
+            return
+        while broker.timers.next_due <= broker.runtime.clock + SOON_S:
+            broker.advance(max(broker.timers.next_due - broker.runtime.clock, 0))
+        watch.is_hurried = False
+        watch.check_at_rest(thoroughly=self.chance(0.3))
+        if site.waiting and self.chance(0.2) and site.bounds.jobs_at_once > len(site.waiting):
+            unlike = {
+                (each.shape, each.queue): each for each in self.random.sample(site.line(), len(site.waiting))
+            }
+            watch.ask(list(unlike.values())[:3], for_estimates=self.chance(0.5))
+
+    # Jobs
+
+    def _send(self, request: Alloc) -> None:
+        self.site.waiting[request.job] = self.requests[request.job] = request
+        self.watch.order.earlier.pop(request.job, None)
+        self.broker.post(request)
+
+    def _limit(self) -> float:
+        if "no limits" in self.traits and self.chance(0.35):
+            return 0
+        return self.random.choice(LIMITS_S[: self.random.choice([6, 8, None])])
+
+    @move(30)
+    def submit(self) -> None:
+        site, random = self.site, self.random
+        shape, queue = drawing.shape(random, self.traits), random.choice(self.queues)
+        due = refusal(site, shape, queue) or pool_refusal(site, shape, queue)
+        expect("resources", f"the refusal of {shape}", self.broker.ask(sched.Feasible(shape, queue)), due)
+        if due and self.chance(0.9):
+            return
+        terms, priority = sched.NO_TERMS, random.choice([16, 16, 16, 12, 20])
+        if "preemption" in self.traits and self.chance(0.6):
+            terms, priority = (
+                Terms(preemptible_after=random.choice([0, 0, 0, 3])),
+                random.choice([4, 4, 8, 16]),
+            )
+        for _ in range(random.choice([1, 1, 2, 3, 8 if shape.ncores == 1 else 1])):
+            if len(site.waiting) < self.most_waiting:
+                self._send(Alloc(len(self.requests) + 1, priority, queue, shape, self._limit(), terms))
+
+    @move(3)
+    def submit_in_reservation(self) -> None:
+        site = self.site
+        for each in site.reservations[:1]:
+            if each.start <= site.now and len(site.waiting) < self.most_waiting:
+                ranks = json.dumps({"ranks": list(map(str, ids(each.ranks)))})
+                shape = replace(drawing.shape(self.random, self.traits), constraint=ranks)
+                terms, limit = Terms(each.name, ends_by=each.end), self._limit() or each.end - site.now
+                self._send(Alloc(len(self.requests) + 1, 16, self.queues[0], shape, limit, terms))
+
+    def _withdraw(self, job: int) -> None:
+        del self.site.waiting[job]
+        self.broker.post(sched.Withdraw(job))
+
+    @move(4)
+    def cancel(self) -> None:
+        if self.site.waiting:
+            self._withdraw(self.random.choice([*self.site.waiting, self.site.line()[0].job]))
+
+    @move(4)
+    def update(self) -> None:
+        if self.site.waiting:
+            request = self.random.choice(list(self.site.waiting.values()))
+            if self.chance(0.5):
+                self._send(replace(request, priority=self.random.choice([4, 16, 24])))
+            else:
+                self._send(replace(request, duration=self._limit() or 7))
+
+    def _free(self, job: int, ranks: int | None = None) -> None:
+        site, holding = self.site, self.site.holdings[job]
+        if int(holding.resources.ranks) & (ranks or -1) & self._out_of_sync():
+            self.watch.books.nodes_changed()
+        self.broker.post(sched.Free(holding.grant, None if ranks is None else Ranks(ranks)))
+        if ranks is not None and int(holding.resources.ranks) & ~ranks:
+            self.watch.hold(holding, holding.resources.only(Ranks(~ranks)))
+        else:
+            del site.holdings[job], site.loads[job]
+            request = self.requests[job]
+            if holding.preemptor and not request.terms.reservation and len(site.waiting) < self.most_waiting:
+                by, at = (*request.terms.preempted_by, holding.preemptor), holding.priority
+                terms = replace(request.terms, preempted_by=by, preempted_at=at if self.chance(0.7) else None)
+                self._send(
+                    replace(request, terms=terms, priority=request.priority + self.random.choice([0, 20]))
+                )
+        if site.up != self._up():
+            self._resources_changed(is_told=site.is_simple)
+
+    @move(14)
+    def end_job(self) -> None:
+        if jobs := list(self.site.holdings):
+            self._free(self.random.choice(jobs), self.random.getrandbits(5) if self.chance(0.2) else None)
+
+    @move(8)
+    def end_victim(self) -> None:
+        if victims := self.watch.claims.victims():
+            self._free(self.random.choice(victims), self.random.getrandbits(5) if self.chance(0.2) else None)
+
+    @move(2)
+    def change_limit(self) -> None:
+        if holdings := list(self.site.holdings.values()):
+            holding, limit = self.random.choice(holdings), self._limit()
+            start = holding.resources.starttime
+            self.watch.hold(holding, holding.resources.timed(start, limit and start + limit))
+            self.broker.post(sched.Reestimate(holding.grant, limit and start + limit))
+
+    @move(1.5)
+    def change_terms(self) -> None:
+        holdings = [each for each in self.site.holdings.values() if not each.preemptor]
+        if holdings:
+            holding, at = self.random.choice(holdings), self.random.choice([None, EPOCH, self.site.now + 2])
+            if at != holding.preemptible_at:
+                holding.priority, holding.preemptible_at = self.requests[holding.job].priority, at
+            self.broker.post(sched.Preemptible(holding.grant, holding.priority, at))
+
+    # Time
+
+    def _pass_until(self, time: float) -> None:
+        """Timers that are due just then have yet to fire."""
+        site, broker = self.site, self.broker
+        broker.turn()
+        while True:
+            ends = [each.end for each in site.reservations]
+            site.now = broker.runtime.clock = max(min(time, broker.timers.next_due, *ends), site.now)
+            self.watch.is_hurried |= bool(broker.slices)
+            if site.now in ends:
+                self._set_reservations([each for each in site.reservations if each.end > site.now])
+            if site.now >= time:
+                return
+            broker.turn()
+
+    @move(10)
+    def wait(self) -> None:
+        self._pass_until(int(self.site.now) + self.random.choice([1, 1, 2, 4, 9]))
+
+    @move(8)
+    def end_at_limit(self) -> None:
+        site = self.site
+        ends = [(each.resources.expiration or inf, job) for job, each in site.holdings.items()]
+        if ends and (first := min(ends))[0] < site.now + 20:
+            self._pass_until(first[0])
+            self._free(first[1])
+
+    # The site
+
+    def _out_of_sync(self) -> int:
+        site, load = self.site, self.site.load()
+        return mask(
+            node.rank
+            for node in site.nodes
+            if load.get((node.rank, self.missing.get(node.rank, -1)))
+            or load.get((node.rank, "memory"), 0) > node.memory
+        )
+
+    def _up(self) -> int:
+        return mask(self.ranks) & ~mask(self.troubles) & ~self._out_of_sync() if self.resources else 0
+
+    def _resources_changed(self, is_told: bool = True) -> None:
+        """sched-fluxion must notice for itself that a node has less than is held there."""
+        site, missing = self.site, self.missing if self.resources else {}
+        before, site.nodes = (
+            site.nodes,
+            [
+                node._replace(
+                    gpus={id: kind for id, kind in node.gpus.items() if id != missing.get(node.rank)}
+                )
+                for node in site.whole
+            ],
+        )
+        site.up, site.troubles, site.pools = self._up(), None, {}
+        if self.resources:
+            site.pools = self.pools
+            site.troubles = {
+                each: mask(r for r in self.troubles if self.troubles[r] == each) for each in TROUBLES
+            }
+            if site.is_simple:
+                site.troubles["unwell"] = self._out_of_sync() & ~mask(self.troubles)
+            self.resources.renew()
+        site.changed()
+        if site.nodes != before or not is_told:
+            self.watch.books.nodes_changed()
+        self.watch.order.steady.clear()
+        if is_told:
+            self.broker.post(ResourcesChanged())
+
+    @move(4)
+    def drain_or_undrain(self) -> None:
+        rank = self.random.choice([*self.ranks, *self.troubles, *self.troubles])
+        if self.troubles.pop(rank, None) is None:
+            self.troubles[rank] = self.random.choice(TROUBLES)
+        if self.site.unknown >> rank & 1:
+            self.site.unknown ^= 1 << rank
+            self.watch.books.nodes_changed()
+        self._resources_changed()
+
+    @move(1.5)
+    def lose_or_find_gpu(self) -> None:
+        node = self.site.whole[self.random.choice([*self.ranks, *self.missing])]
+        if node.gpus and not self.site.unknown >> node.rank & 1:
+            if self.missing.pop(node.rank, None) is None:
+                self.missing[node.rank] = self.random.choice(list(node.gpus))
+            self._resources_changed()
+
+    @move(1)
+    def change_node(self) -> None:
+        site, rank = self.site, self.random.choice(self.ranks)
+        if self.chance(0.5):
+            site.fast ^= 1 << rank
+            self.watch.books.nodes_changed()
+        else:
+            site.whole[rank] = site.whole[rank]._replace(memory=self.random.choice([2, 4, 8]) * GIB)
+        self._resources_changed()
+
+    @move(2)
+    def set_pool(self) -> None:
+        name = self.random.choice(["disk", "seats"])
+        self.pools[name] = drawing.pool(self.random, name, self.ranks)
+        if self.chance(0.1):
+            del self.pools[name]
+        self._resources_changed()
+
+    def _set_reservations(self, reservations: list[Reservation]) -> None:
+        site = self.site
+        site.reservations = sorted(reservations, key=lambda each: each.start)
+        for request in site.line():
+            if request.terms.reservation not in ("", *(each.name for each in reservations)):
+                self._withdraw(request.job)
+        self.broker.post(ReservationsChanged(tuple(site.reservations)))
+
+    @move(5)
+    def reserve(self) -> None:
+        site, random = self.site, self.random
+        start, ranks = int(site.now) + random.choice([0, 2, 5, 12]), random.randrange(1, 1 << len(self.ranks))
+        new = Reservation(
+            f"r{random.getrandbits(16)}", start, start + random.choice([3, 6, 15, 90]), Ranks(ranks)
+        )
+        kept = [each for each in site.reservations[-3:] if not each.overlaps(new.ranks, new.start, new.end)]
+        self._set_reservations([*kept, new] if self.chance(0.85) else kept[1:])
+
+    # Modules
+
+    def _load_resources(self) -> None:
+        self.broker.load("resource", partial(neighbours.Resources, site=self.site))
+        self.resources = self.broker.modules["resource"].module
+        self._resources_changed(is_told=False)
+
+    def _load_scheduler(self, is_simple: bool) -> None:
+        self.site.is_simple = is_simple
+        self._configure()
+        self._resources_changed(is_told=False)
+        self.watch.load("sched")
+
+    def _configure(self) -> None:
+        site = self.site
+        self.document = drawing.configuration(self.random, site, self.queues)
+        if site.is_simple:
+            site.match, site.policies = Match("fill"), dict.fromkeys(self.queues, Policy("fcfs", 1, 0))
+        if self.note:
+            self.note(str(self.document))
+        site.changed()
+        self.watch.order.earlier.clear()
+        self.watch.books.outdate("catalog")
+        self.broker.configure(drawing.parsed(self.document))
+
+    @move(1.5)
+    def configure(self) -> None:
+        self._configure()
+
+    @move(0.3)
+    def misconfigure(self) -> None:
+        bad = [{"sched-fluxion-resource": {"match-policy": name}} for name in BAD_MATCHES]
+        bad.append({"sched-fluxion-qmanager": {"queue-policy-per-queue": "debugs:fcfs"}})
+        if not self.site.is_simple:
+            self.watch.order.steady.clear()
+            self.watch.books.outdate("catalog")
+            try:
+                self.broker.configure(drawing.parsed(self.document | (wrong := self.random.choice(bad))))
+            except Error:
+                return
+            raise Broken("lasting", f"the configuration {wrong} was taken")
+
+    @move(2)
+    def restart(self) -> None:
+        """Neither scheduler stores anything, so a new one must go on as the old one would."""
+        site, broker = self.site, self.broker
+        broker.turn()
+        self.watch.is_hurried = True
+        name = self.random.choice(["sched", "sched", "job-manager", "job-manager", "resource"])
+        broker.remove(name)
+        if name == "sched":
+            self._load_scheduler(site.is_simple != self.chance(0.15))
+        elif name == "job-manager":
+            while broker.step() and self.watch.scheduler.holdings:
+                pass
+            for job in list(site.waiting)[:1]:
+                expect("tidy", "`why` with no job manager", broker.ask(sched.WhyWaiting(job)), "")
+            self.watch.load(name)
+        else:
+            self.resources = None
+            self._resources_changed(is_told=False)
+            self._settle()
+            self._load_resources()
