@@ -58,6 +58,20 @@ def test_it_is_taken_once_updated_recovered_and_run_whole_without_being_decoded(
     )
 
 
+def test_an_update_inside_the_bulk_is_made_and_recovered(leader, tmp_path):
+    leader.load(tmp_path, "class Lax(Plugin):\n    @on('job.update.*')\n    def allow(self, job, value): pass")
+    text = with_user(b'{"text":"%b"}' % (b"x" * outline.LEAST_JOBSPEC_BYTES))
+    id = submit(leader, text, urgency=0)
+    changes = {"attributes.system.duration": 9, "attributes.user.more": 1}
+    for path, value in changes.items():
+        leader.call("job-manager.update", {"id": id, "changes": {path: value}})
+    leader.restart()
+    leader.hello(0)
+    leader.call("job-manager.urgency", {"id": id, "urgency": 16})
+    ((_, run),) = [each for each in leader.sent if hasattr(each[1], "work")]
+    assert json.loads(run.work.jobspec) == document.updated(json.loads(text), changes)
+
+
 def test_values_that_the_leader_must_read_are_limited_and_text_is_not_counted(leader):
     with pytest.raises(Error, match=r"limits\.jobspec-values"):
         submit(leader, with_user(b"{}", command=["x"] * MANY))
@@ -95,7 +109,7 @@ def test_an_outline_gives_what_the_whole_would(monkeypatch):
         text = with_user(user, site=random_value(chance, 9))
         changes = {chance.choice(["attributes.user.b.d", "attributes.system.site", "version"]): 1}
         made = outline.Outline(text, changes)
-        changed = made.filled(document.dump(document.updated(made.parsed(), changes)))
+        changed = made.filled(document.dump(document.updated(json.loads(made.text), changes)))
         assert json.loads(changed) == document.updated(json.loads(text), changes)
         assert refusal(list, outline.Outline(text).check_bulk(7)) == refusal(
             document.parse_json, text, max_depth=7

@@ -9,7 +9,6 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import accumulate
-from typing import Any
 
 import msgspec
 
@@ -75,10 +74,6 @@ class Outline:
     def hides(self, paths: Collection[str]) -> bool:
         """Whether it lacks something that a change to these paths needs."""
         return any(_overlap(hidden, path) for hidden in self._hidden for path in paths)
-
-    def parsed(self) -> Any:
-        """Of a stored jobspec. The limits that held at submission may have been higher than today's."""
-        return document.parse_json(self.text, max_bytes=len(self.text), max_depth=len(self.text))
 
     def filled(self, text: bytes) -> bytes:
         """`text` is the outline's, or what `document.dump` makes of a changed copy."""

@@ -67,6 +67,7 @@ class JobStore:
         self._uncommitted_rows: list[tuple[Any, ...]] = []
         self._new_documents: dict[tuple[Documents, int], bytes] = {}
         self._stored_document = lru_cache(maxsize=8)(self._read_document)
+        self._outline = lru_cache(maxsize=2)(lambda id: Outline(self.document("jobspecs", id)))
 
     # Writing
 
@@ -232,11 +233,19 @@ class JobStore:
 
     def jobspec_text(self, job: Job) -> bytes:
         """Without the environment that the job shares."""
-        text = self.document("jobspecs", job.jobspec_id)
         if not job.updates:
-            return text
-        outline = Outline(text, job.updates)
-        return outline.filled(document.dump(document.updated(outline.parsed(), job.updates)))
+            return self.document("jobspecs", job.jobspec_id)
+        outline, text = self._updated_outline(job)
+        return outline.filled(text)
+
+    def _updated_outline(self, job: Job, paths: Collection[str] = ()) -> tuple[Outline, bytes]:
+        """One that has all that these paths need, and its text with the job's updates."""
+        outline, needed = self._outline(job.jobspec_id), [*paths, *(job.updates or ())]
+        if outline.hides(needed):
+            outline = Outline(self.document("jobspecs", job.jobspec_id), needed)
+        if not job.updates:
+            return outline, outline.text
+        return outline, document.dump(document.updated(_parse(outline.text), job.updates))
 
     def jobspec_maker(self, job: Job) -> Callable[[], dict[str, Any]]:
         """Each call makes a new copy of the whole jobspec, as it is now."""
@@ -246,7 +255,7 @@ class JobStore:
     def jobspec_to_change(self, job: Job, paths: Collection[str]) -> dict[str, Any]:
         """An outline, which is enough to check changes to these paths."""
         environment = self.document("environments", job.environment_id)
-        return document.assemble(Outline(self.jobspec_text(job), paths).text, environment, job.cc)
+        return document.assemble(self._updated_outline(job, paths)[1], environment, job.cc)
 
     def _read_document(self, table: Documents, id: int) -> bytes:
         for text, stored in self._host.query(f"SELECT text, checksum FROM {table} WHERE id = ?", (id,)):
@@ -255,7 +264,7 @@ class JobStore:
         raise self._host.damaged(f"the {table[:-1]} that came with job {jobid.f58(id)} is lost")
 
     def _summary(self, jobspec_id: int) -> Summary:
-        return summarize(Outline(self.document("jobspecs", jobspec_id)).parsed())
+        return summarize(_parse(self._outline(jobspec_id).text))
 
     def _fold(
         self,
@@ -280,12 +289,17 @@ class JobStore:
             self.add_eventlog(error, job)
             raise
         if job.updates:
-            job.summary = summarize(Outline(self.jobspec_text(job)).parsed())
+            job.summary = summarize(_parse(self._updated_outline(job)[1]))
         return job
 
 
 def _checksum(job: Job, eventlog: bytes) -> int:
     return checksum(f"{job.id} {job.jobspec_id} {job.environment_id} {job.cc or ''}", eventlog)
+
+
+def _parse(stored: bytes) -> Any:
+    """The limits that held at submission may have been higher than today's."""
+    return document.parse_json(stored, max_bytes=len(stored), max_depth=len(stored))
 
 
 def _row(job: Job, entries: str, ended: int) -> tuple[object, ...]:
