@@ -286,6 +286,8 @@ class Broker:
         if service is None:
             if not self.ask(Forward(call, topic, body)):
                 cause = f"no module that is loaded serves {topic}"
+                if self.journal.damage is not None:  # That may be why.
+                    cause += f", and {self.journal.damage}: see fluxlite dmesg"
                 call.deliver(Reply(error=cause, again=bool(self.restarting)))
             return
         host, route, decoder, method = service
@@ -391,9 +393,12 @@ class Broker:
     def _reject(self, error: BadStatement) -> None:
         """Treat the writer as if it had raised. Its answered requests are refused: a repeat would fail."""
         host = error.writer if isinstance(error.writer, Host) else self.own
+        cause = ", since the journal is damaged" if error.is_damage else ""
         for call in list(host.calls):
             if call.answered and not call.reads:
-                call.deliver(Reply(error=f"module {host.name} failed on this request: see fluxlite dmesg"))
+                call.deliver(
+                    Reply(error=f"module {host.name} failed on this request{cause}: see fluxlite dmesg")
+                )
             elif not host.open:
                 call.deliver(Reply(error=f"module {host.name} was stopped", again=True))
         if not host.open:

@@ -32,7 +32,8 @@ _MISTAKES = (
 
 class BadStatement(Exception):
     def __init__(self, sql: str, writer: object, cause: Exception) -> None:
-        blame = "the journal is damaged" if is_damage(cause) else "a bug"
+        self.is_damage = is_damage(cause)
+        blame = "the journal is damaged" if self.is_damage else "a bug"
         super().__init__(
             f"{blame}: SQLite {sqlite3.sqlite_version} refuses `{' '.join(sql.split())}`: {cause}"
         )
@@ -72,6 +73,7 @@ class Journal:
         self.stuck = False  # The disk failed the last commit.
         self.rejected: BadStatement | None = None  # Or else this statement did.
         self.damage: Damaged | None = None  # The first that has been met.
+        self.damage_blocks = False  # It has failed a statement that was not optional.
         self.pending: list[Write] = []
         self._optional: list[OptionalWrites] = []
         self._reserve = reserve
@@ -197,6 +199,7 @@ class Journal:
                 self.stuck, self.trouble = True, f"the journal cannot be written: {error}"
             else:
                 self.rejected = BadStatement(sql, writer, error)
+                self.damage_blocks |= is_damage(error)
                 self.take_back(writer)
             return False
         self.pending.clear()

@@ -145,6 +145,11 @@ class Host:
         """Whether commits fail, so that nothing at all can happen to a job."""
         return self._broker.journal.stuck
 
+    @property
+    def damage_blocks(self) -> bool:
+        """Whether a module has been restarted because its write met a damaged page."""
+        return self._broker.journal.damage_blocks
+
     def damaged(self, cause: str) -> Damaged:
         """What to raise on finding a row that cannot be as it was written. The broker reports it too."""
         return self._broker.journal.note_damage(Damaged(cause))

@@ -16,8 +16,9 @@ from job_manager import leader_rig
 from job_manager.leader_rig import jobspec
 
 from fluxlite.broker import reserve
+from fluxlite.broker.core import Broker
 from fluxlite.broker.damage import Damaged
-from fluxlite.broker.virtual import VirtualRuntime
+from fluxlite.broker.virtual import VirtualBroker, VirtualRuntime
 from fluxlite.errors import Error
 from fluxlite.formats.jobid import f58, parse
 from fluxlite.instance import backup, journal_checks, recovery
@@ -276,6 +277,67 @@ def test_damaged_old_history_fails_a_purge_and_a_dump_and_nothing_else(crashed, 
         assert {new, crashed.pending} <= {*leader.finish_all()}
     report = recovery.recover(str(folder))
     assert 0 < len(listed(report, "lost")) < 10 and not listed(report, "held")
+
+
+class Beside:
+    """Pending jobs among old history, in a journal that is too large for a start to check it all."""
+
+    def __init__(self, folder, monkeypatch):
+        monkeypatch.setattr(journal_checks, "CHECKED_JOURNAL_BYTES", 0)
+        monkeypatch.setattr(VirtualBroker, "fail", Broker.fail)  # It restarts the module.
+        with closing(Leader(folder)) as leader:
+            leader.greet()
+            leader.submit_all(jobspec(), 30)
+            leader.finish_all()
+            self.old = leader.submit_all(jobspec(command=["old neighbour"]), 9)["ids"]
+            leader.finish_all()
+            leader.call("queue.set", {"started": False})
+            self.pending = leader.submit_all(jobspec(command=["pending neighbour"]), 20)["ids"]
+            leader.database.execute("VACUUM")  # Pages are then full, and in order.
+        data = (folder / JOURNAL).read_bytes()
+        self.pages = [data[at : at + 4096] for at in range(0, len(data), 4096)]
+        self.journal = folder / JOURNAL
+
+    def damage_last_page(self, matches):
+        number = max(at for at, page in enumerate(self.pages) if matches(page))
+        overwrite(self.journal, number * 4096, bytes(4096))
+
+
+def test_jobs_go_on_beside_a_damaged_page(tmp_path, monkeypatch):
+    beside = Beside(tmp_path, monkeypatch)
+    beside.damage_last_page(lambda page: b'"name":"clean"' in page and b"pending neighbour" not in page)
+    with closing(Leader(tmp_path)) as leader:
+        leader.greet()
+        with pytest.raises(Error, match="since the journal is damaged"):
+            for id in beside.pending:
+                leader.call("job-manager.memo", {"id": id, "values": {"long": "x" * 200}})
+        leader.greet()
+        leader.call("queue.set", {"started": True})
+        leader.broker.reload("job-manager", None, lambda error: None)
+        leader.advance(0)
+        leader.sent.clear()
+        leader.greet()
+        new = leader.submit()
+        assert leader.finish_all() == [*beside.pending, new]
+        assert leader.call("job-manager.why", {"id": beside.pending[0]}) == "It has ended: COMPLETED."
+        whole = "SELECT eventlog FROM job_records WHERE id = ?"
+        ((eventlog,),) = leader.database.execute(whole, beside.pending[:1])
+        assert re.search('"submit".*"alloc".*"clean"', eventlog, re.DOTALL)
+        leader.call("job-manager.purge", {"ids": [beside.pending[9]]})
+        assert leader.count("heads") == len(beside.pending)
+    assert set(listed(recovery.recover(str(tmp_path)), "lost")) <= set(beside.old)
+    with closing(Leader(tmp_path)) as leader:
+        assert leader.column(beside.pending[0], "eventlog") == eventlog and not leader.count("heads")
+
+
+def test_a_job_manager_that_damage_leaves_unloaded_is_missed_with_the_cause(tmp_path, monkeypatch):
+    beside = Beside(tmp_path, monkeypatch)
+    with closing(Leader(tmp_path)) as leader:
+        leader.database.execute("PRAGMA shrink_memory")
+        beside.damage_last_page(lambda page: b'"name":"priority"' in page)
+        for cause in "since the journal is damaged", "serves job-manager.raise, and the journal is damaged":
+            with pytest.raises(Error, match=cause):
+                leader.cancel(beside.pending[-1])
 
 
 def waiting_for(ids, scheme):

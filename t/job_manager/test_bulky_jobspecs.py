@@ -59,7 +59,8 @@ def test_it_is_taken_once_updated_recovered_and_run_whole_without_being_decoded(
 
 
 def test_an_update_inside_the_bulk_is_made_and_recovered(leader, tmp_path):
-    leader.load(tmp_path, "class Lax(Plugin):\n    @on('job.update.*')\n    def allow(self, job, value): pass")
+    source = "class Lax(Plugin):\n    @on('job.update.*')\n    def allow(self, job, value): pass"
+    leader.load(tmp_path, source)
     text = with_user(b'{"text":"%b"}' % (b"x" * outline.LEAST_JOBSPEC_BYTES))
     id = submit(leader, text, urgency=0)
     changes = {"attributes.system.duration": 9, "attributes.user.more": 1}

@@ -21,6 +21,7 @@ from fluxlite.plugins.job_manager.model.states import PENDING
 from fluxlite.plugins.job_manager.model.sweep import SweepRecord
 from fluxlite.plugins.job_manager.services.submit import TIME_SHIFT
 from fluxlite.plugins.job_manager.store.jobs import JobStore
+from fluxlite.plugins.job_manager.store.schema import WITH_HEAD
 
 T = TypeVar("T")
 
@@ -76,6 +77,8 @@ class Repair:
     def run(self, submitted: list[int], unreadable: set[int], with_output: set[int]) -> None:
         host, findings = self._host, self._findings
         host.query("UPDATE jobs SET ended = 0 WHERE typeof(ended) != 'integer'")
+        host.query(f"UPDATE jobs SET eventlog = {WITH_HEAD} WHERE id IN (SELECT job FROM heads)")
+        host.query("DELETE FROM heads")
         store = JobStore(host)
         stored = [id for (id,) in host.query("SELECT id FROM jobs ORDER BY id")]
         findings.lost = (unreadable | with_output | set(() if self._purged else submitted)) - set(stored)

@@ -5,6 +5,7 @@ from zlib import crc32
 
 from fluxlite.broker.damage import Damaged, checksum
 from fluxlite.formats.jobid import f58
+from fluxlite.plugins.job_manager.store.schema import WITH_HEAD
 
 _LABELS = {
     "jobs": ("id || ' ' || jobspec || ' ' || environment || ' ' || cc", "eventlog", "job"),
@@ -15,7 +16,9 @@ _LABELS = {
 
 def check_jobs(database: sqlite3.Connection) -> None:
     """Raises `Damaged`. Tables of format 1 pass, since they have no checksums."""
+    tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
     for table, (label, column, what) in _LABELS.items():
+        column = WITH_HEAD if table == "jobs" and "heads" in tables else column
         if database.execute(
             "SELECT 1 FROM pragma_table_info(?) WHERE name = 'checksum'", (table,)
         ).fetchone():
@@ -23,7 +26,7 @@ def check_jobs(database: sqlite3.Connection) -> None:
             for id, key, data, stored in database.execute(sql):
                 if stored not in (None, checksum(key, data or b"")):
                     raise Damaged(f"{what} {f58(abs(id))} does not match its checksum")
-    if database.execute("SELECT 1 FROM sqlite_master WHERE name = 'tails'").fetchone():
+    if "tails" in tables:
         _check_tails(database)
 
 

@@ -19,6 +19,7 @@ from fluxlite.messages.jobs import Committed, Details, State
 from fluxlite.plugins.job_manager.model import events
 from fluxlite.plugins.job_manager.model.job import Entry, Job
 from fluxlite.plugins.job_manager.model.outline import Outline
+from fluxlite.plugins.job_manager.store.schema import WITH_HEAD
 from fluxlite.plugins.job_manager.store.tails import Tails
 
 Documents = Literal["jobspecs", "environments"]
@@ -35,9 +36,13 @@ _CHANGING = """
 _FIXED = "jobspec, environment, cc, sweep, point, userid, t_submit, t_depend"
 _INSERT = f"INSERT INTO jobs (id, eventlog, {_CHANGING}, {_FIXED}) VALUES (?{', ?' * 33})"
 _UPDATE = f"UPDATE jobs SET eventlog = eventlog || ?2, ({_CHANGING}) = (?{', ?' * 23}) WHERE id = ?1"
-_SELECT = (
-    "SELECT id, jobspec, environment, cc, sweep, point, checksum, CAST(eventlog AS BLOB) FROM jobs WHERE"
-)
+# When a row outgrows its page, SQLite moves rows to the pages beside it, and fails if one is damaged.
+# Once that has happened, a job's eventlog goes to another table, so that its row shrinks instead.
+_ADD_TO_HEAD = """INSERT INTO heads SELECT id, eventlog || ?2 FROM jobs WHERE id = ?1
+    ON CONFLICT (job) DO UPDATE SET entries = entries || excluded.entries"""
+_SHRINK = f"UPDATE jobs SET eventlog = '', ({_CHANGING}) = (?3{', ?' * 23}) WHERE id = ?1"
+_SELECT = f"""SELECT id, jobspec, environment, cc, sweep, point, checksum, CAST({WITH_HEAD} AS BLOB)
+    FROM jobs WHERE"""
 PAGE_ROWS = 500
 _PENDING = "SELECT priority, id FROM jobs WHERE (state = 'SCHED' OR state IN ('DEPEND', 'PRIORITY'))"
 _PAGE = f"ORDER BY priority DESC, id LIMIT {PAGE_ROWS}"
@@ -122,7 +127,11 @@ class JobStore:
             else:
                 updates.append(row)
         self._host.write(_INSERT, inserts)
-        self._host.write(_UPDATE, updates)
+        if self._host.damage_blocks:
+            self._host.write(_ADD_TO_HEAD, [row[:2] for row in updates])
+            self._host.write(_SHRINK, updates)
+        else:
+            self._host.write(_UPDATE, updates)
         if len(inserts) != len(ended) and self._host.place.persistent:
             self._active = (self._active or 0) + len(inserts) - len(ended)
             self._host.save("active", self._active)

@@ -156,6 +156,7 @@ class Purge:
         self._purged += len(ids)
         with host.unless_damaged() as removal:
             host.write("DELETE FROM jobs WHERE id = ?", rows)
+            host.write("DELETE FROM heads WHERE job = ?", rows)
             host.write(DELETE_EMPTY_SWEEP, sorted({(sweep,) for _, _, sweep in jobs if sweep}))
             host.write("DELETE FROM waitable WHERE job = ?", rows)
             host.write(f"DELETE FROM jobspecs WHERE id {_UNUSED}", submissions)

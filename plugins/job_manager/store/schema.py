@@ -134,6 +134,13 @@ INSERT INTO usage SELECT hour, userid, '', jobs, core_seconds, gpu_seconds FROM 
 DROP TABLE usage_without_banks;
 """
 
+_HEADS = """
+-- What comes before the eventlog in a job's row. It is empty unless the journal is damaged: see jobs.py.
+CREATE TABLE heads (job INTEGER PRIMARY KEY, entries TEXT NOT NULL);
+"""
+
+WITH_HEAD = "coalesce((SELECT entries || eventlog FROM heads WHERE job = jobs.id), eventlog)"
+
 DELETE_EMPTY_SWEEP = """DELETE FROM sweeps WHERE id = ?1 AND ended
     AND NOT EXISTS (SELECT 1 FROM jobs WHERE sweep != 0 AND sweep = ?1)"""
 
@@ -153,9 +160,9 @@ _VIEWS = {
             ncores, ngpus, t_depend, attempt, ranks, nodelist, t_run, expiration, t_cleanup,
             t_inactive, result, waitstatus, cpu_time, max_rss, ended, sweep, point, replaced,
             {_DETAILS} AS details,
-            CASE state WHEN 'DEPEND' THEN eventlog
+            CASE state WHEN 'DEPEND' THEN {WITH_HEAD}
                 || coalesce((SELECT group_concat(entries, '') FROM tails WHERE job = jobs.id), '')
-                ELSE eventlog END AS eventlog,
+                ELSE {WITH_HEAD} END AS eventlog,
             (SELECT cwd FROM jobspecs WHERE jobspecs.id = jobspec) AS cwd,
             (SELECT text FROM jobspecs WHERE jobspecs.id = jobspec) AS jobspec_text,
             (SELECT text FROM environments WHERE environments.id = environment) AS environment_text
@@ -172,7 +179,7 @@ _VIEWS = {
         END""",
 }
 
-SCHEMA = Schema("job-manager", [_FIRST, _SWEEPS, _CHECKSUMS, _TAILS, _BANKS], _VIEWS)
+SCHEMA = Schema("job-manager", [_FIRST, _SWEEPS, _CHECKSUMS, _TAILS, _BANKS, _HEADS], _VIEWS)
 
 
 def has_run(backup: sqlite3.Connection, id: int) -> bool:
