@@ -101,6 +101,8 @@ class BankRules(UserLimits):
                     yield from [f"{scope} has {count} active jobs"] * (count > most)
                 continue
             jobs, given = self._within(banks, scope), attempt.resources
+            if len(self._in_force) > 1 and attempt.grant:  # A later grant may have been under other limits.
+                jobs = [each for each in jobs if each.attempts[-1].grant <= attempt.grant]
             yield from self._over(scope, limits, jobs, (1, given.ncores, given.ngpus), counted=True)
             for field, hours in _budgets(limits):
                 seconds = self._committed_s(jobs, field, entry.timestamp)
