@@ -2,7 +2,8 @@
 """The rate of simulated jobs with banks, over that without, in the real job manager and scheduler.
 
 1,000 users in 100 banks submit 100,000 jobs to a stopped queue, which is then started and drained.
-Times are CPU time. The exit status is 1 if the ratio for the whole is under 0.7.
+Times are CPU time. The two runs keep in step, so that a change in the machine's speed bears on both.
+The exit status is 1 if the ratio for the whole is under 0.7.
 """
 
 import argparse
@@ -10,7 +11,10 @@ import gc
 import random
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
+from contextlib import suppress
+from multiprocessing import Manager
+from threading import Barrier, BrokenBarrierError
 from unittest.mock import patch
 
 from fluxlite.broker.core import Broker
@@ -48,7 +52,7 @@ def queue_lengths(jobs: int, skew: float) -> list[int]:
     return [max(round(jobs * weight / total), 1) for weight in weights]
 
 
-def measure(config: str, lengths: list[int]) -> tuple[float, float, float]:
+def measure(config: str, lengths: list[int], step: Barrier) -> tuple[float, float, float]:
     """The seconds to submit, those to run, and the longest turn while they run."""
     chance, turns_s, turn = random.Random(0), [0.0], Broker.turn
 
@@ -57,6 +61,10 @@ def measure(config: str, lengths: list[int]) -> tuple[float, float, float]:
         turn(broker)
         turns_s.append(time.process_time() - began)
 
+    def keep_step() -> None:
+        with suppress(BrokenBarrierError):  # The other has ended.
+            step.wait()
+
     with Cluster(NODES, CORES, config=config) as cluster:
         cluster._call("queue.set", started=False)
         began = time.process_time()
@@ -64,11 +72,14 @@ def measure(config: str, lengths: list[int]) -> tuple[float, float, float]:
             simulated = {"system.exec.test.run_duration": chance.randint(1, 10)}
             cluster.submit_sweep(length, userid=userid, setattr=simulated)
             gc.freeze()  # As a broker does.
+            if not userid % 50:
+                keep_step()
         submitted = time.process_time()
         with patch.object(Broker, "turn", timed):
             cluster._call("queue.set", started=True)
             while cluster._broker.own.query("SELECT 1 FROM job_records WHERE state = 'SCHED' LIMIT 1"):
-                cluster.advance(60)
+                cluster.advance(10)
+                keep_step()
             cluster.advance(60)
         ended = time.process_time()
         completed = cluster._broker.own.query("SELECT count(*) FROM job_records WHERE result = 'COMPLETED'")
@@ -86,8 +97,14 @@ def main() -> bool:
     args = parser.parse_args()
     lengths, totals = queue_lengths(args.jobs, args.skew), []
     gc.set_threshold(*GC_THRESHOLDS)
-    with ProcessPoolExecutor(2) as pool:  # Side by side, so that any other load bears on both.
-        results = pool.map(measure, ["", configuration(args.limits, args.depth)], [lengths] * 2)
+    with Manager() as manager, ProcessPoolExecutor(2) as pool:
+        step = manager.Barrier(2)
+        runs = [
+            pool.submit(measure, text, lengths, step) for text in ("", configuration(args.limits, args.depth))
+        ]
+        wait(runs, return_when=FIRST_COMPLETED)
+        step.abort()
+    results = [run.result() for run in runs]
     for name, (submit_s, run_s, longest_s) in zip(("no banks", "banks"), results, strict=True):
         totals.append(submit_s + run_s)
         parts = f"submit {submit_s:5.2f} s, run {run_s:5.2f} s, longest turn {1e3 * longest_s:.0f} ms"
