@@ -39,8 +39,8 @@ class Backlog:
         at = len(pages) - 1
         if key > pages[at][-1]:
             pages[at].append(key)
-        else:
-            at = bisect_left(pages, key, key=_last)
+        else:  # A job whose priority is raised mostly goes to the front.
+            at = 0 if key < pages[0][-1] else bisect_left(pages, key, key=_last)
             insort(pages[at], key)
         if len(page := pages[at]) >= 2 * _PAGE_KEYS:
             pages[at : at + 1] = page[:_PAGE_KEYS], page[_PAGE_KEYS:]

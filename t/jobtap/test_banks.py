@@ -9,6 +9,7 @@ from datetime import datetime
 import pytest
 
 from fluxlite.errors import Error
+from fluxlite.jobtap import Plugin, Reject, on
 from fluxlite.plugins.jobtap.banks import shortlist
 from fluxlite.plugins.jobtap.banks.budgets import period_around
 from fluxlite.testing import Cluster
@@ -291,3 +292,50 @@ def test_a_guest_sees_their_own_accounts_and_the_banks_above_them():
         ]
         with pytest.raises(Error, match="permission denied"):
             cluster.call("banks", "list", caller=ANN, userid=BOB)
+
+
+class Refuser(Plugin):
+    @on("job.validate")
+    def check(self, job):
+        if job.name == "bad":
+            raise Reject("no")
+
+
+def test_a_job_counts_as_active_once_through_retries_and_not_when_refused_or_cancelled():
+    with Cluster(cores=1, config=banks("max-active-jobs = 2")) as cluster:
+        cluster.load(Refuser)
+        retried = cluster.submit(userid=ANN, retry=1)
+        for _ in range(2):
+            with pytest.raises(Error, match=r"^no$"):
+                cluster.submit(userid=ANN, job_name="bad")
+            cluster.cancel(cluster.submit(userid=ANN))
+        held = cluster.submit(userid=ANN, urgency=0)
+        for end_attempt in cluster.requeue, lambda job: cluster.finish(job, 1):
+            end_attempt(retried)
+            with pytest.raises(Error, match="limit of 2 active jobs"):
+                cluster.submit(userid=ANN)
+        cluster.cancel(retried)
+        cluster.cancel(held)
+        assert cluster.states(cluster.submit(userid=ANN), cluster.submit(userid=ANN)) == ["RUN", "SCHED"]
+
+
+def test_jobs_that_cannot_start_take_no_place_on_the_shortlist_from_those_that_can(monkeypatch):
+    """The lightest user's jobs are over a limit, and the next's are in a stopped queue."""
+    monkeypatch.setattr(shortlist, "SHORT_QUEUE", 4)
+    monkeypatch.setattr(shortlist, "AT_ONCE", 1)
+    dan = CAT + 1
+    config = banks(before=QUEUES, physics="max-running-jobs = 1")
+    config += f"\n[banks.other]\nusers = [{dan}]\nshares = 0.001"
+    with Cluster(cores=2, config=config) as cluster:
+        cluster._call("queue.set", names=["debug"], started=False)
+        use(cluster, CAT, 50, bank="biology")
+        use(cluster, dan, 50)
+        endless = cluster.submit(userid=ANN)
+        cluster.submit_sweep(50, userid=ANN)
+        cluster.submit_sweep(50, userid=BOB, bank="biology", queue="debug")
+        mock = {"setattr": {"system.exec.test.run_duration": 1}}
+        heavy, light = (cluster.submit_sweep(30, userid=user, **mock) for user in (dan, CAT))
+        cluster.advance(25.5)
+        assert cluster.states(endless) == ["RUN"]
+        assert cluster.states(*heavy).count("INACTIVE") <= 2
+        assert cluster.states(*light).count("INACTIVE") >= 23

@@ -195,7 +195,7 @@ class Dispatcher:
 
     def ask_factor(self, callback: Callback, job: Job) -> Any:
         answer = self.call_plain(callback, job, None)
-        if (type(answer) is float and 0 <= answer <= 1) or answer is Failed:
+        if (type(answer) is float and 0.0 <= answer <= 1.0) or answer is Failed:
             return answer
         try:
             return check_factor(answer)
@@ -212,31 +212,28 @@ class Dispatcher:
                 return bank
         return None
 
+    @runs_plugins
     def admits(self, job: Job, resources: ResourceSet | None) -> bool:
+        """It calls as `call_plain` does, since every job meets this twice or more."""
         if self._suspension.plugins:
             return False
         for callback in self.listened.get("job.admit", ()):
-            summary = job.summary
-            if self._ask_admitted(callback, job, resources) is False or job.state != "SCHED":
+            summary, watchdog = job.summary, self._watchdog
+            if callback.extras or watchdog.inside:
+                answer = self.call(callback, job, resources)
+            else:
+                watchdog.enter(job)
+                try:
+                    answer = callback.function(callback.view(job), resources)
+                except BaseException as error:
+                    watchdog.inside = False
+                    answer = self._failed(callback, job, error)
+                watchdog.inside = False
+            if answer is False or job.state != "SCHED":
                 return False
             if job.summary is not summary and job.summary != summary:  # It was updated, and will ask again.
                 return False
         return True
-
-    @runs_plugins
-    def _ask_admitted(self, callback: Callback, job: Job, resources: ResourceSet | None) -> Any:
-        """As `call_plain`, since every job meets this twice or more."""
-        watchdog = self._watchdog
-        if callback.extras or watchdog.inside:
-            return self.call(callback, job, resources)
-        watchdog.enter(job)
-        try:
-            return callback.function(callback.view(job), resources)
-        except BaseException as error:
-            watchdog.inside = False
-            return self._failed(callback, job, error)
-        finally:
-            watchdog.inside = False
 
     def avoided(self, job: Job) -> Ranks:
         ranks = NO_RANKS

@@ -25,9 +25,9 @@ class Factors:
 
     def _weigh(self) -> None:
         self._table = table = self._host.config.priority
-        self._of_urgency = table.weight("urgency")
+        self._of_urgency = float(table.weight("urgency"))
         self._terms = [
-            (name, weight, callback)
+            (float(weight), callback)
             for name, callback in self._by_name.items()
             if (weight := table.weight(name))
         ]
@@ -37,7 +37,7 @@ class Factors:
         if self._table is not self._host.config.priority:
             self._weigh()
         total = self._of_urgency * job.urgency
-        for _, weight, callback in self._terms:
+        for weight, callback in self._terms:
             if (value := ask(callback, job)) is Failed:
                 return None
             total += weight * value

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -263,9 +264,7 @@ class JobView(msgspec.Struct, frozen=True):
     def __repr__(self) -> str:
         return f"<Job {self._job} {self._job.state}>"
 
-    @property
-    def id(self) -> int:
-        return self._job.id
+    id = property(attrgetter("_job.id"))  # Almost every callback reads it, and this needs no frame.
 
     @property
     def f58(self) -> str:
@@ -461,7 +460,7 @@ class JobView(msgspec.Struct, frozen=True):
             self._change(self._backend.scheduling.pin_priority, priority)
 
     def reprioritize(self) -> None:
-        self._change(self._backend.scheduling.ask_again)
+        self._change(self._instance.backend.scheduling.ask_again)
 
     def reconsider(self) -> None:
         self._change(self._backend.table.touch)
@@ -509,13 +508,14 @@ class JobView(msgspec.Struct, frozen=True):
 
     def _change(self, change: Callable[..., object], *args: object) -> None:
         """Call `change(job, *args)`, unless the job is over or its callbacks are in a loop."""
-        backend, plugin = self._instance.backend, self._instance.plugin
+        job, backend, plugin = self._job, self._instance.backend, self._instance.plugin
         if plugin.staging is not None:
-            plugin.do_to(self._job, self._change, change, *args)
+            plugin.do_to(job, self._change, change, *args)
             return
-        backend.table.walks.catch_up(self._job)
-        if backend.table.owns(self._job) and backend.loop_guard.allows_change(self._job):
-            change(self._job, *args)
+        if (table := backend.table).walks.before_decisions:
+            table.walks.catch_up(job)
+        if table.owns(job) and backend.loop_guard.allows_change(job):
+            change(job, *args)
 
 
 class SweepView(msgspec.Struct, frozen=True):

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from fluxlite.jobtap import Handle, Job, JobMap, Plugin, Reject, Request, ResourceSet, on
+from fluxlite.jobtap import Handle, Job, Plugin, Reject, Request, ResourceSet, on
 from fluxlite.notation import nearest, quoted
 from fluxlite.plugins.jobtap.banks import report
 from fluxlite.plugins.jobtap.banks.budgets import HOUR_S
 from fluxlite.plugins.jobtap.banks.ledger import Ledger
 from fluxlite.plugins.jobtap.banks.members import FRESH_S, Members, user_name
-from fluxlite.plugins.jobtap.banks.shortlist import SHORT_QUEUE, Line, Shortlist
+from fluxlite.plugins.jobtap.banks.shortlist import SHORT_QUEUE, Line, Place, Shortlist
 from fluxlite.plugins.jobtap.banks.tree import Account, Tree
 from fluxlite.plugins.jobtap.quotas import Quotas
 
@@ -28,10 +28,10 @@ class Banks(Plugin):
         self.ledger = Ledger(self.instance, self.tree)
         self.quotas = Quotas(self.instance)
         self.shortlist = Shortlist(self.instance, self.ledger, self.quotas)
-        self.lines: JobMap[Line | None] = JobMap()  # Of the active jobs.
+        self.places, self.listed = self.shortlist.places, self.shortlist.listed
         self.allowed: dict[tuple[int, str, str], Line] = {}  # By user, bank and queue, for a moment.
         self.barred: dict[int, str] = {}  # Jobs that the configuration has changed under, and how.
-        self.checked: tuple[int, Line] | None = None  # The new job that `check` saw last.
+        self.is_introduced = False
         self.is_rechecking = False
         self.renewal: Handle | None = None
         self.renews_at = 0.0
@@ -51,18 +51,20 @@ class Banks(Plugin):
 
     @on("job.validate")
     def check(self, job: Job) -> None:
-        id = job.id
-        if (is_update := id in self.lines) and self.lines[id] is None and not job.bank:
+        before = None
+        if (is_update := job.state != "NEW") and (before := self.places.get(job.id)) is None and not job.bank:
             return
         line = self.allowed.get(key := (job.userid, job.bank, job.queue)) or self.allow(*key)
-        self.checked = None if is_update else (id, line)
         if (scope := line.account.scope) is not None:
             scope.require_possible(scope.need(job, None))
         for active in line.account.active:
-            if active.count >= active.most:
-                before = self.lines.get(id)
-                if not (before and active in before.account.active):
-                    raise Reject(f"{active.holder}'s limit of {active.most} active jobs has been reached")
+            if active.count >= active.most and not (before and active in before.line.account.active):
+                raise Reject(f"{active.holder}'s limit of {active.most} active jobs has been reached")
+        if not is_update:
+            self.enter(job.id, line)
+            if not self.is_introduced:  # Every job from now on comes this way.
+                self.is_introduced = True
+                self.instance.listen(False, self.introduce)
 
     def allow(self, userid: int, name: str, queue: str) -> Line:
         """Raises unless the user and the queue are allowed in the bank."""
@@ -83,20 +85,27 @@ class Banks(Plugin):
         line = self.allowed[userid, name, queue] = self.shortlist.line(account, queue)
         return line
 
-    # Jobs come and go
+    # Jobs come and go. Each call costs every job, so one has its place from `check` until its attempt ends.
+
+    def enter(self, id: int, line: Line | None) -> None:
+        self.places[id] = None if line is None else Place(line)
+        for active in () if line is None else line.account.active:
+            active.count += 1
 
     @on("job.new")
+    def introduce(self, job: Job) -> None:
+        self.arrive(job)
+
+    @on("job.event.retry", "job.event.requeue")
     def arrive(self, job: Job) -> None:
-        id, checked, self.checked = job.id, self.checked, None
-        is_new = checked is not None and checked[0] == id
-        self.lines[id] = line = checked[1] if checked and is_new else self.line_of_older(job)
-        if line is not None:
-            for active in line.account.active:
-                active.count += 1
-            if not is_new and (held := job.held) is not None:
-                self.ledger.begin(id, line.account, held)
-                self.count(job, held, line.account)
-                self.shortlist.is_ranked = False
+        id, held = job.id, job.held
+        if id in self.places or (held is None and job.state in ("CLEANUP", "INACTIVE")):
+            return
+        self.enter(id, line := self.line_of_older(job))
+        if line is not None and held is not None:
+            self.ledger.begin(id, line.account, held)
+            self.count(job, held, line.account)
+            self.shortlist.is_ranked = False
 
     def line_of_older(self, job: Job) -> Line | None:
         if not job.bank:  # There were no banks when it came.
@@ -114,7 +123,7 @@ class Banks(Plugin):
     def recheck(self) -> Iterator[None]:
         """A user may come back to a group, or a directory that was down may answer again."""
         for id in list(self.barred):
-            job = self.instance.job(id) if id in self.barred and self.lines[id] else None
+            job = self.instance.job(id) if id in self.barred and self.places[id] else None
             if job is not None and job.bank in self.members.banks_of(job.userid):
                 with suppress(Reject):
                     self.allow(job.userid, job.bank, job.queue)
@@ -125,37 +134,44 @@ class Banks(Plugin):
         if self.barred:
             self.instance.call_later(FRESH_S, self.instance.in_slices, self.recheck())
 
-    @on("job.state.inactive")
-    def leave(self, job: Job) -> None:
-        id = job.id
+    @on("job.destroy", "job.event.exception")
+    def give_up(self, job: Job) -> None:
+        if (
+            job.state in ("NEW", "CLEANUP", "INACTIVE")
+            and job.held is None
+            and job.id not in self.ledger.runs
+        ):
+            self.leave(job.id)
+
+    def leave(self, id: int) -> None:
         if self.barred:
             self.barred.pop(id, None)
-        if (line := self.lines.pop(id, None)) is not None:
-            for active in line.account.active:
+        if (place := self.places.pop(id, None)) is not None:
+            account = place.line.account
+            for active in account.active:
                 active.count -= 1
-            if id in line.listed or id in line.unlisted:
-                self.shortlist.remove(id, line)
-            if line.account.scope is not None:
+            if place.is_unlisted or id in self.listed:
+                self.shortlist.remove(id, place)
+            if account.scope is not None:
                 self.quotas.forget(id)
 
     @on("job.event.jobspec-update")
     def change(self, job: Job) -> None:
         id = job.id
-        if id not in self.lines:  # It is new, or has ended.
+        if id not in self.places:  # It is new, or has ended.
             return
-        line = self.lines[id]
-        account = None if line is None else line.account
+        place = self.places[id]
         if (
-            account is None
-            or account.bank.name != job.bank
-            or line is not self.shortlist.line(account, job.queue)
+            place is None
+            or (account := place.line.account).bank.name != job.bank
+            or place.line is not self.shortlist.line(account, job.queue)
             or id in self.barred
         ):
             run = self.ledger.runs.pop(id, None)
             if run is not None and run.account.scope is not None:
                 self.quotas.release(id, run.account.scope)
                 self.quotas.offer(run.account.quotas)
-            self.leave(job)
+            self.leave(id)
             self.arrive(job)
             job.reprioritize()
         elif (held := job.held) is not None:
@@ -167,28 +183,29 @@ class Banks(Plugin):
 
     @on("job.priority.factor.fair-share")
     def fair_share(self, job: Job) -> float:
-        line = self.lines.get(id := job.id)
-        return 0.0 if line is None else self.shortlist.factor(id, line)
+        place = self.listed.get(id := job.id)
+        return self.shortlist.factor(id) if place is None else place.line.factor
 
     @on("job.admit")
     def admit(self, job: Job, resources: ResourceSet | None) -> bool:
         id = job.id
         if id in self.barred:
             return False
-        if (line := self.lines.get(id)) is None:
+        if (place := self.listed.get(id) or self.places.get(id)) is None:
             return True
-        if id in line.unlisted:
-            self.shortlist.offer(id, job.priority, line)
-        return (scope := line.account.scope) is None or self.quotas.admit(job, resources, scope)
+        if place.is_unlisted:
+            self.shortlist.offer(id, job.priority, place)
+        return (scope := place.line.account.scope) is None or self.quotas.admit(job, resources, scope)
 
     # What jobs hold
 
     @on("job.event.alloc")
     def start(self, job: Job) -> None:
-        if (line := self.lines.get(id := job.id)) is not None and (given := job.R) is not None:
-            account = line.account
+        place = self.listed.get(id := job.id) or self.places.get(id)
+        if place is not None and (given := job.R) is not None:
+            account = place.line.account
             self.ledger.begin(id, account, given)
-            self.shortlist.remove(id, line, True)
+            self.shortlist.remove(id, place, has_started=True)
             if account.scope is not None:
                 if given.starttime >= self.renews_at and account.budgets:
                     self.renew_budgets()
@@ -198,10 +215,15 @@ class Banks(Plugin):
 
     @on("job.event.partial-free")
     def free_part(self, job: Job) -> None:
-        self.free(job, job.held)
+        if (held := job.held) is not None:
+            self.charge(job, held)
 
     @on("job.event.free")
-    def free(self, job: Job, kept: ResourceSet | None = None) -> None:
+    def free(self, job: Job) -> None:
+        self.charge(job, None)
+        self.leave(job.id)
+
+    def charge(self, job: Job, kept: ResourceSet | None) -> None:
         if (run := self.ledger.runs.get(id := job.id)) is None:
             return
         account, now = run.account, self.instance.now()
@@ -260,8 +282,8 @@ class Banks(Plugin):
                 f"Its bank no longer takes it: {objection}. `fluxlite update {job.f58} bank=NAME` moves it."
             )
         remarks = [self.quotas.why(job)]
-        if (line := self.lines.get(job.id)) and job.id in line.unlisted:
-            share = line.account.factor
+        if (place := self.places.get(job.id)) and place.is_unlisted:
+            share = place.line.account.factor
             remarks.append(f"Its fair share, {share:.4g}, is added once it nears the front of the queue.")
         return " ".join(filter(None, remarks))
 

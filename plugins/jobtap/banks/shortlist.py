@@ -11,15 +11,18 @@ of its own, and an account whose quota is full is passed over until that has roo
 
 from heapq import heapify, heappop, heappush, heapreplace
 
-from fluxlite.jobtap import Handle, Instance
+import msgspec
+
+from fluxlite.jobtap import Handle, Instance, JobMap
 from fluxlite.plugins.jobtap.banks.ledger import Ledger
 from fluxlite.plugins.jobtap.banks.tree import Account
 from fluxlite.plugins.jobtap.quotas import Quota, Quotas
 from fluxlite.plugins.jobtap.sorted_keys import ID_BITS, ID_MASK, SortedKeys, start_order
 
 SHORT_QUEUE = 1000  # Up to here, every job is on the list. Beyond, each account's first is.
-AT_ONCE = 4  # More priorities than this are worked out in slices.
-BATCH = 1000  # Jobs that may start between two reviews, or one for each account if that is more.
+AT_ONCE = 16  # Jobs that join together, which is quicker than one by one. More join in slices.
+BATCH = 1000  # Jobs that may start between two reviews,
+STARTS_PER_LINE = 2  # or so many for each line if that is more, since a review looks at each.
 UNLISTED_CREDIT = 4  # The start of such a job shows that those on the list cannot start.
 
 SOONEST_S, SECONDS_PER_NODE, IDLE_S = 0.1, 0.02, 30.0  # Between two reviews.
@@ -34,12 +37,20 @@ class Line:
         self.account, self.queue = account, queue
         self.factor = account.factor  # All that are listed have the same, and so stay in order.
         self.listed: dict[int, None] = {}
-        self.unlisted: dict[int, int | None] = {}  # Each job's key, once it has been offered for starting.
-        self.ready = SortedKeys()  # Those keys.
+        self.unlisted = 0
+        self.ready = SortedKeys()  # Those of them that have been offered for starting.
         self.gain: int | None = None  # What its fair share takes off a key, while it is among the heads.
 
     def __lt__(self, other: "Line") -> bool:
         return False  # A key that is out of date may tie.
+
+
+class Place(msgspec.Struct, gc=False):
+    """Where an active job is."""
+
+    line: Line
+    is_unlisted: bool = False
+    key: int | None = None  # Among its line's ready jobs.
 
 
 Heads = list[tuple[int, Line]]  # A heap, by the key that each line's first ready job would have if listed.
@@ -58,9 +69,12 @@ class Shortlist:
     def __init__(self, instance: Instance, ledger: Ledger, quotas: Quotas) -> None:
         self._instance, self._ledger, self._quotas = instance, ledger, quotas
         self._weight = instance.config.priority.weight("fair-share")
+        self.places: JobMap[Place | None] = JobMap()  # None for a job that is in no bank.
+        self.listed: dict[int, Place] = {}  # These are few, so this is the quicker to look in.
         self._queues: dict[str, Queue] = {}
         self._lines: dict[tuple[Account, str], Line] = {}
         self._starts_left = self._batch = BATCH  # Until the next review.
+        self._ahead = 0  # Cores for which jobs have joined before they were freed.
         self._entries = float(MOST_ENTRIES)
         self._reviewed_at = self._due_at = self._timer_at = instance.now()
         self._timer: Handle | None = None
@@ -71,12 +85,15 @@ class Shortlist:
             self._lines[account, queue] = Line(account, self._queues.setdefault(queue, Queue()))
         return self._lines[account, queue]
 
-    def factor(self, id: int, line: Line) -> float:
-        if id in line.listed:
-            return line.factor
+    def factor(self, id: int) -> float:
+        """That of a job which is not listed yet. It is listed now, if there is room."""
+        if (place := self.places.get(id)) is None or place.is_unlisted:
+            return 0.0
+        line = place.line
         queue = line.queue
         if line.unlisted or (queue.listed >= SHORT_QUEUE and line.listed):
-            line.unlisted.setdefault(id)
+            place.is_unlisted = True
+            line.unlisted += 1
             return 0.0
         if line not in queue.lines:
             queue.lines[line] = None
@@ -86,28 +103,32 @@ class Shortlist:
                 self._ledger.rank()
         if not line.listed:
             line.factor = line.account.factor
-        line.listed[id] = None
+        line.listed[id], self.listed[id] = None, place
         queue.listed += 1
         return line.factor
 
-    def offer(self, id: int, priority: int, line: Line) -> None:
+    def offer(self, id: int, priority: int, place: Place) -> None:
         """An unlisted job is neither held nor in a stopped queue, and has its priority."""
-        if (before := line.unlisted[id]) != (key := start_order(id, priority)):
-            if before is not None:
-                line.ready.remove(before)
-            line.unlisted[id] = key
+        if place.key != (key := start_order(id, priority)):
+            line = place.line
+            if place.key is not None:
+                line.ready.remove(place.key)
+            place.key = key
             line.ready.add(key)
             if line.gain is None:
                 heappush(line.queue.heads, self._head(line, key))
 
-    def remove(self, id: int, line: Line, has_started: bool = False) -> None:
+    def remove(self, id: int, place: Place, has_started: bool = False) -> None:
+        line = place.line
         if id in line.listed:
-            del line.listed[id]
+            del line.listed[id], self.listed[id]
             line.queue.listed -= 1
             line.queue.credit += has_started
-        elif id in line.unlisted:
-            if (key := line.unlisted.pop(id)) is not None:
-                line.ready.remove(key)
+        elif place.is_unlisted:
+            if place.key is not None:
+                line.ready.remove(place.key)
+            place.is_unlisted, place.key = False, None
+            line.unlisted -= 1
             line.queue.credit += has_started * UNLISTED_CREDIT
         self._starts_left -= has_started
 
@@ -117,6 +138,11 @@ class Shortlist:
             self._review()
         elif self._timer is None or self._timer_at > self._due_at:
             self._review_by(self._due_at)
+        if not quotas:
+            if cores <= self._ahead:
+                self._ahead -= cores
+                return
+            self._ahead, cores = max(AT_ONCE - cores, 0), max(AT_ONCE, cores)
         for queue in self._queues.values():
             for quota in quotas if queue.passed_over else ():
                 if passed := queue.passed_over.get(quota):
@@ -138,7 +164,7 @@ class Shortlist:
         now, starts = self._instance.now(), self._batch - self._starts_left
         earned = (now - self._reviewed_at) * ENTRIES_PER_S + starts * ENTRIES_PER_START
         self._entries, self._reviewed_at = min(self._entries + earned, MOST_ENTRIES), now
-        self._starts_left = self._batch = max(BATCH, len(self._lines))
+        self._starts_left = self._batch = max(BATCH, STARTS_PER_LINE * len(self._lines))
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
@@ -183,10 +209,10 @@ class Shortlist:
         """List the jobs that would have the highest priorities if all were listed."""
         heads = queue.heads
         while count > 0 and heads:
-            place, line = heads[0]
+            due_by, line = heads[0]
             listed, ready, account = line.listed, line.ready, line.account
             if (key := ready.first) is not None:
-                if (due := key - (line.gain or 0)) > place:
+                if (due := key - (line.gain or 0)) > due_by:
                     heapreplace(heads, (due, line))
                     if heads[0][1] is not line:
                         continue
@@ -201,8 +227,11 @@ class Shortlist:
                 line.gain = None if key is None else line.gain
                 continue
             ready.remove(key)
-            del line.unlisted[id := key & ID_MASK]
-            listed[id] = None
+            place = self.places[id := key & ID_MASK]
+            assert place is not None
+            place.is_unlisted, place.key = False, None
+            listed[id], self.listed[id] = None, place
+            line.unlisted -= 1
             changed.append(id)
             queue.listed += 1
             queue.credit -= queue.credit > -SHORT_QUEUE
@@ -216,4 +245,5 @@ class Shortlist:
     def _reprioritize(self, id: int) -> None:
         if (job := self._instance.job(id)) is not None:
             job.reprioritize()
-            self._quotas.reorder(id, job)
+            if (place := self.listed.get(id)) and place.line.account.scope is not None:
+                self._quotas.reorder(id, job)
