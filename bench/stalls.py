@@ -38,6 +38,7 @@ fluxlite queue start
 fluxlite submit --dependency=singleton --job-name=one {SIMULATED} true
 fluxlite job submit $TMP/lists.json
 fluxlite update $(fluxlite job last) duration=1h
+fluxlite jobs -o {{command}} $(fluxlite job last)
 fluxlite sweep limit $SWEEP 10
 fluxlite sweep limit $SWEEP 0
 fluxlite reservation create --start=+1h --duration=1h --ranks=0 repairs
@@ -145,7 +146,7 @@ def main() -> int:
             slowest_s, turn_s, growth = leader.measure(command, 0.5 if args.cpu else 0.02)
             slowdown = 1 + turn_s / idle_cpu_s if args.cpu else slowest_s / idle_s
             failed |= (over := slowdown > MOST_SLOWDOWN or growth > MOST_GROWTH)
-            label = command.removeprefix("fluxlite ")[:44]
+            label = command.removeprefix("fluxlite ")[:44].replace("|", "\\|")
             print(
                 f"| `{label}` | {time.monotonic() - began:.1f} s | {slowdown:.1f}x"
                 f" | {1000 * turn_s:.0f} ms | {growth:+.0%} | {'TOO MUCH' * over} |",

@@ -1,5 +1,6 @@
 """What is stored of a job beyond its line in the list, which only its user and the owner may read."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -22,6 +23,30 @@ _USAGE = """SELECT hour, userid, sum(jobs), sum(core_seconds), sum(gpu_seconds) 
     WHERE (hour, userid, bank) >= (?, ?, ?) GROUP BY hour, userid ORDER BY hour, userid LIMIT ?"""
 _USAGE_BY_BANK = """SELECT hour, userid, jobs, core_seconds, gpu_seconds, bank FROM hourly_usage
     WHERE (hour, userid, bank) >= (?, ?, ?) ORDER BY hour, userid, bank LIMIT ?"""
+_COMMAND = """SELECT json_extract(CAST(? AS TEXT),
+    '$.tasks[0].command', '$.attributes.system.shell.options.output.stdout.path')"""
+
+
+class _System(msgspec.Struct):
+    shell: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class _Attributes(msgspec.Struct):
+    system: _System
+
+
+class _Excerpt(msgspec.Struct):
+    """Enough of a jobspec for `_COMMAND`. SQLite would build a node for each of a user's million values."""
+
+    tasks: msgspec.Raw
+    attributes: _Attributes
+
+
+def _excerpt(jobspec: bytes) -> bytes:
+    if len(jobspec) > PARSED_BYTES:
+        with suppress(ValueError, RecursionError):
+            return msgspec.json.encode(msgspec.json.decode(jobspec, type=_Excerpt))
+    return jobspec
 
 
 def as_json(values: object) -> str:
@@ -55,15 +80,13 @@ class Records:
 
     @serves("job-list.commands", guests=True, reads=True)
     def commands(self, call: Call, request: Commands) -> None:
-        sql = """SELECT length(jobspec_text), json_extract(CAST(jobspec_text AS TEXT),
-            '$.tasks[0].command', '$.attributes.system.shell.options.output.stdout.path')
-            FROM job_records WHERE id = ? AND (userid = ? OR ?)"""
+        sql = "SELECT jobspec_text FROM job_records WHERE id = ? AND (userid = ? OR ?)"
         answers, size = [], 0
         for id in request.ids:
             rows = self._host.query(sql, (id, call.userid, call.is_owner))
-            length, answer = rows[0] if rows else (0, None)
-            answers.append(answer)
-            if (size := size + length) > PARSED_BYTES:
+            jobspec = rows[0][0] if rows else None
+            answers.append(jobspec and self._host.query(_COMMAND, (_excerpt(jobspec),))[0][0])
+            if (size := size + len(jobspec or b"")) > PARSED_BYTES:
                 break
         call.reply(answers)
 

@@ -1,5 +1,6 @@
 """job-list on a virtual broker. The tests write the rows, as the job manager would."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -164,6 +165,15 @@ def test_a_guest_is_refused_all_else_of_other_users(instance, topic, body):
     instance.add([1])
     with pytest.raises(Error, match="permission denied"):
         instance.call(f"job-list.{topic}", body, userid=GUEST)
+
+
+@pytest.mark.parametrize("values", [1, 400_000])
+def test_a_command_and_its_output_are_found_in_a_jobspec_of_any_size(instance, values):
+    system = {"shell": {"options": {"output": {"stdout": {"path": "out"}}}}}
+    jobspec = {"attributes": {"user": [[]] * values, "system": system}, "tasks": [{"command": ["a", "b"]}]}
+    instance.sql("UPDATE jobspecs SET text = ?", [json.dumps(jobspec).encode()])
+    instance.add([1])
+    assert instance.call("job-list.commands", {"ids": [2, 1]}) == [None, '[["a","b"],"out"]']
 
 
 def test_an_eventlog_is_followed_from_a_byte_offset(instance):
