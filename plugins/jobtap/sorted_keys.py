@@ -1,7 +1,5 @@
 """Waiting jobs in the order in which they would start."""
 
-from fluxlite.jobtap import SortedKeys as SortedKeys
-
 ID_BITS = 64
 ID_MASK = (1 << ID_BITS) - 1
 

@@ -7,6 +7,7 @@ from itertools import chain, islice
 from operator import itemgetter
 
 from fluxlite.formats.job_map import JobMap
+from fluxlite.formats.sorted_keys import untrack
 from fluxlite.messages.sched import Alloc
 
 _ID_BITS = 64
@@ -44,6 +45,7 @@ class Backlog:
             insort(pages[at], key)
         if len(page := pages[at]) >= 2 * _PAGE_KEYS:
             pages[at : at + 1] = page[:_PAGE_KEYS], page[_PAGE_KEYS:]
+            untrack(*pages[at : at + 2])
 
     def remove(self, job: int) -> None:
         if (request := self.requests.pop(job, None)) is not None:

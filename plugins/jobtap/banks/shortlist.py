@@ -13,11 +13,11 @@ from heapq import heapify, heappop, heappush, heapreplace
 
 import msgspec
 
-from fluxlite.jobtap import Handle, Instance, JobMap
+from fluxlite.jobtap import Handle, Instance, JobMap, SortedKeys
 from fluxlite.plugins.jobtap.banks.ledger import Ledger
 from fluxlite.plugins.jobtap.banks.tree import Account
 from fluxlite.plugins.jobtap.quotas import Quota, Quotas
-from fluxlite.plugins.jobtap.sorted_keys import ID_BITS, ID_MASK, SortedKeys, start_order
+from fluxlite.plugins.jobtap.sorted_keys import ID_BITS, ID_MASK, start_order
 
 SHORT_QUEUE = 1000  # Up to here, every job is on the list. Beyond, each account's first is.
 AT_ONCE = 16  # Jobs that join together, which is quicker than one by one. More join in slices.
