@@ -28,7 +28,7 @@ class Account:
     def __init__(self, usage: float, at: float) -> None:
         self.usage = usage
         self.at = at
-        self.restored_at = at  # A load goes in slices, so the account may be saved again before it is whole.
+        self.restored_at = at  # What a job has held since then is added when the job is introduced.
         self.rate = 0.0  # Cores in use.
         self.active_jobs = 0
         self.level = 0
@@ -83,6 +83,7 @@ class FairShare(Plugin):
             since = max(held.starttime, account.restored_at)
             account.usage += self.used(rate, max(account.at - since, 0))
             account.rate += rate
+            self.save(job.userid)  # A load goes in slices, and may have saved the account without this job.
         if held is not None or not account.active_jobs:
             account.level, account.level_fixed_until = round(self.exact_level(job.userid)), 0.0
         account.active_jobs += 1
@@ -99,8 +100,12 @@ class FairShare(Plugin):
         account.rate = max(account.rate + rate - self.rates.pop(job.id, 0.0), 0.0)
         if rate:
             self.rates[job.id] = rate
-        self.instance.save(f"usage.{job.userid}", (account.usage, account.at))
+        self.save(job.userid)
         self.review(job.userid)
+
+    def save(self, userid: int) -> None:
+        account = self.accounts[userid]
+        self.instance.save(f"usage.{userid}", (account.usage, account.at))
 
     def tick(self) -> None:
         active = [userid for userid, account in self.accounts.items() if account.active_jobs]

@@ -205,16 +205,19 @@ def test_a_plugin_that_comes_back_in_slices_finds_the_units_of_all_its_jobs(monk
 
 def test_fair_share_counts_running_jobs_though_one_ends_while_it_is_being_loaded(monkeypatch):
     monkeypatch.setattr(slices, "SLICE_COST", 1)
+    settings = {"half_life": "6000", "gpu_weight": "2", "interval": "2", "shares": "{}"}
     with Rig(cores=40) as rig:
-        rig.call("jobtap.load", source="fair-share")
+        rig.call("jobtap.load", source="fair-share", settings=settings)
         first, *_, last = rig.submit(60, copies=40)
         rig.wait(last, "start")
         rig.run(30)
         rig.send("job-manager.raise", ids=[first], type="cancel")
-        rig.call("jobtap.load", source="fair-share")
+        rig.call("jobtap.load", source="fair-share", settings=settings)
         rig.wait(first, "clean")
-        (user,) = rig.call("jobtap.query", name="fair-share")["users"].values()
-        assert user["core_hours"] * 3600 == pytest.approx(40 * 30, rel=0.05)
+        for _ in range(2):  # The second time from what was saved.
+            (user,) = rig.call("jobtap.query", name="fair-share")["users"].values()
+            assert user["core_hours"] * 3600 == pytest.approx(40 * 30, rel=0.05)
+            rig.call("jobtap.load", source="fair-share", settings=settings)
 
 
 def test_a_job_that_has_preempted_another_is_denied_once_it_can_never_be_met():
