@@ -10,9 +10,11 @@ install_package() {
 dataset = fluxlite.etc.options.dataset:dataset
 big = site_policy:big
 stray = site_policy:stray
+hours = site_policy:hours
 absent = site_policy:absent
 END
-    printf '%s\n' 'def big(): return ["--mem", "8G", "-t1h"]' 'def stray(): return ["rm"]' >site_policy.py
+    printf '%s\n' 'def big(): return ["--mem", "8G", "-t1h"]' 'def stray(): return ["rm"]' \
+        'def hours(count: int): return [f"-t{count * 60}m"]' >site_policy.py
     export PYTHONPATH=$PWD
 }
 
@@ -24,13 +26,14 @@ test_expect_success 'an option stands for others, in its place, and not among th
     is "$(fluxlite submit --dry-run --big -t1m --dataset=sky -- true | asked)" "[\"sky\",60,\"true\"]"
     printf "#!/bin/sh\n# flux: -n1 --dataset=sky\n" >script
     is "$(fluxlite batch --dry-run --big script last | asked)" "[\"sky\",3600,\"last\"]"
+    is "$(fluxlite run --dry-run --hours=2 true | asked)" "[null,7200,\"true\"]"
     fluxlite run --help | grep -e "--dataset NAME  *Wait until"
 '
 
 test_expect_success 'a wrong value or a broken package is named in one line' '
     install_package
     for wrong in "--dataset=/:not the name" "--big=1:takes no value" "--stray:not all options" \
-        "--absent:site_policy:absent adds, is broken" "--other:unrecognized"; do
+        "--absent:site_policy:absent adds, is broken" "--other:unrecognized" "--hours=x:a whole number"; do
         test_must_fail fluxlite run --dry-run "${wrong%%:*}" true 2>said
         grep -F "${wrong#*:}" said
         is "$(wc -l <said)" 1
