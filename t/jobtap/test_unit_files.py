@@ -161,7 +161,8 @@ def test_systemd_reads_those_spans_the_same_way():
 @pytest.mark.parametrize(
     "line, cause",
     [
-        ("PrivateTmp=yes", "'PrivateTmp' is not supported"),
+        ("PrivateTmp=yes", "PrivateTmp: only no is supported, not 'yes': commands run in no sandbox"),
+        ("LimitNOFILE=9", "'LimitNOFILE' is not supported"),
         ("User=4242424", "there is no user"),
         ("Group=no such group", "there is no group"),
         ("KillMode=process", "leaves running is killed"),
@@ -197,6 +198,11 @@ def test_what_cannot_be_honoured_is_refused_with_file_line_and_cause(read, line,
         read(f"[Service]\nExecStart=true \\\n  continued\n{line}\n")
 
 
+def test_a_sandbox_that_is_switched_off_changes_nothing(read):
+    plain = "[Service]\nExecStart=true\n"
+    assert read(plain + "PrivateDevices=no\nProtectHome=false\n") == read(plain)
+
+
 @pytest.mark.parametrize(
     "text, cause",
     [(b"", "no ExecStart"), (b"\n# caf\xe9", "line 2: it is not UTF-8"), (b"#" * 70_000, "at most 64 KiB")],
@@ -226,7 +232,9 @@ def test_a_file_that_is_no_unit_is_refused(read, text, cause):
         ({"a.service": "ConditionFirstBoot=yes"}, "not supported"),
         ({"a.service": "Requires=scratch.mount"}, "no unit 'scratch.mount'"),
         ({"a.service": "Wants=scratch.mount"}, "no unit 'scratch.mount'"),
-        ({"a@.service": ""}, "a unit's name"),
+        ({"a@.service": ""}, "templates are not supported"),
+        ({"a b.service": ""}, "a unit's name"),
+        ({"a.service": "RequiresMountsFor=/scratch"}, "not supported: AssertPathIsMountPoint"),
         ({"a.service": "", "a.service.d": ""}, "drop-in"),
         ({"10-mount.sh": ""}, "none of its files"),
         ({f"{n}.service": "" for n in range(101)}, "the limit is 100"),

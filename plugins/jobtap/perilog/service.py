@@ -21,6 +21,17 @@ from fluxlite.plugins.jobtap.perilog import conditions, syntax
 FILE_LIMIT_BYTES = 64 << 10
 
 COMMAND_KEYS = ("ExecCondition", "ExecStartPre", "ExecStart", "ExecStartPost", "ExecStop", "ExecStopPost")
+_SANDBOX = (
+    *("PrivateTmp", "PrivateDevices", "PrivateNetwork", "PrivateUsers", "PrivateMounts", "PrivateIPC"),
+    *("ProtectSystem", "ProtectHome", "ProtectHostname", "ProtectClock", "ProtectControlGroups"),
+    *("ProtectKernelTunables", "ProtectKernelModules", "ProtectKernelLogs"),
+    *("NoNewPrivileges", "DynamicUser"),
+)
+# Keys that need systemd, and what to write in their place.
+INSTEAD = {
+    "RequiresMountsFor": "AssertPathIsMountPoint fails a node that lacks a mount",
+    "OnFailure": "a command in ExecStopPost can look at $SERVICE_RESULT",
+}
 # Keys that may only ask for what happens anyway: their values, and why there are no others.
 ONLY = {
     "Type": (("oneshot",), "the job waits until a unit has ended"),
@@ -29,6 +40,7 @@ ONLY = {
     "StandardInput": (("null",), "a unit has no input"),
     "StandardOutput": (("journal", "null"), "it is discarded"),
     "StandardError": (("journal", "inherit"), "its end goes to the eventlog"),
+    **dict.fromkeys(_SANDBOX, (("no", "false", "off", "0"), "commands run in no sandbox")),
 }
 _LOGS = ("journal+console", "syslog", "syslog+console", "kmsg", "kmsg+console")
 # Keys that cannot change what a unit's commands do. They steer systemd itself, its log, or only speed.
@@ -145,6 +157,10 @@ class Service:
         return FormatError(printable(f"{self.path}{f', line {line}' if line else ''}: {cause}"))
 
     def _read(self) -> str:
+        if "@" in self.path.name:
+            raise self.fault(
+                "templates are not supported: name it with no @, and write out what %i stands for"
+            )
         if not re.fullmatch(r"[A-Za-z0-9:_.-]{1,247}\.service", self.path.name):
             raise self.fault("a unit's name has only letters, digits and :_.- in it")
         try:
@@ -174,8 +190,8 @@ class Service:
             raise FormatError(f"expected KEY=VALUE, not {quoted(line)}")
         home = next((section for section, keys in KEYS.items() if key in keys), None)
         if home is None:
-            known = KEYS.get(self._section, ())
-            raise FormatError(f"the key {quoted(key)} is not supported{nearest(key, known)}")
+            hint = f": {INSTEAD[key]}" if key in INSTEAD else nearest(key, KEYS.get(self._section, ()))
+            raise FormatError(f"the key {quoted(key)} is not supported{hint}")
         if home != self._section:
             raise FormatError(f"{key} belongs under [{home}]")
         try:
