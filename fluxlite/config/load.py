@@ -221,12 +221,20 @@ def _complaint(value: Any, kind: Any) -> str:
     try:
         msgspec.convert(value, kind, dec_hook=read_value)
     except msgspec.ValidationError as error:
+        if str(error).startswith("Invalid enum value") and (choices := _choices(kind)):
+            return f"expected one of {', '.join(map(repr, choices))}, not {quoted(str(value))}"
         # In TOML's words.
         text = str(error).replace("Object missing required field", "it needs").replace(" | null`", "`")
         return (
             text.replace("Expected", "expected").replace("`object`", "a table").replace("`str`", "a string")
         )
     return ""
+
+
+def _choices(kind: Any) -> list[str]:
+    """Of a `Literal`, which may be optional."""
+    arguments = getattr(kind, "__args__", ())
+    return [choice for each in arguments for choice in ([each] if isinstance(each, str) else _choices(each))]
 
 
 def _holds(value: Any, key: Key) -> bool:

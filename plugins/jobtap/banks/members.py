@@ -11,6 +11,7 @@ from fluxlite.jobtap import Instance, Reject
 from fluxlite.notation import is_decimal, quoted
 
 FRESH_S = 60.0  # How long a user's groups are remembered.
+_NO_ID = 2**32 - 1
 
 _LOOK_UP: dict[str, Callable[[str], int]] = {
     "user": lambda name: pwd.getpwnam(name).pw_uid,
@@ -41,6 +42,10 @@ class Members:
             for userid in self._find("user", [user for user in bank.users if user != "*"], f"{name}.users"):
                 self.named[userid].append(name)
             userids = self._find("user", bank.user_shares, f"{name}.user-shares")
+            is_open = bank.groups or "*" in bank.users
+            for userid in () if is_open else userids:
+                if name not in self.named.get(userid, ()):
+                    raise Reject(f"banks.{name}.user-shares: user {user_name(userid)} is not in this bank")
             self.shares |= {(id, name): n for id, n in zip(userids, bank.user_shares.values(), strict=True)}
             if bank.groups:
                 self._by_group.append((name, set(self._find("group", bank.groups, f"{name}.groups"))))
@@ -49,9 +54,11 @@ class Members:
         instance.save("ids", self._ids)
 
     def _find(self, kind: str, names: Iterable[str | int], key: str) -> list[int]:
-        return [int(name) if is_decimal(name) else self._id(kind, name, key) for name in map(str, names)]
+        return [self._id(kind, name, key) for name in map(str, names)]
 
     def _id(self, kind: str, name: str, key: str) -> int:
+        if is_decimal(name) and int(name) < _NO_ID:
+            return int(name)
         label = f"{kind} {name}"
         if label not in self._ids:
             with suppress(KeyError, ValueError):
