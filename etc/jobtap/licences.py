@@ -10,7 +10,6 @@ The scheduler does the counting. This only tells it how many licences the others
 """
 
 import re
-from collections import Counter
 
 import trio
 
@@ -51,13 +50,10 @@ class Licences(Plugin):
 
     def set_totals(self, report: str) -> None:
         counts = {feature: (int(issued), int(in_use)) for feature, issued, in_use in USERS.findall(report)}
-        ours: Counter[str] = Counter()
-        for held in self.holders.values():
-            ours.update(held)
         for pool, feature in self.features.items():
             if feature not in counts:
                 self.instance.log(f"the licence server says nothing of {feature}, so the total stays")
                 continue
             issued, in_use = counts[feature]
-            used_elsewhere = max(in_use - ours[pool], 0)
+            used_elsewhere = max(in_use - sum(held.get(pool, 0) for held in self.holders.values()), 0)
             self.instance.set_pool_total(pool, max(issued - used_elsewhere, 0))

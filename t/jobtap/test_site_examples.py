@@ -19,11 +19,9 @@ def variable(cluster, job, name):
     return cluster.job(job).jobspec["attributes"]["system"]["environment"].get(name)
 
 
-@pytest.mark.parametrize(
-    "name", ["storage_gate", "ports", "probation", "webhook", "credits", "../options/dataset"]
-)
-def test_each_is_under_60_lines(name):
-    assert len((EXAMPLES / f"{name}.py").read_text().splitlines()) < 60
+@pytest.mark.parametrize("path", sorted(EXAMPLES.parent.glob("*/[a-z]*.py")), ids=lambda path: path.name)
+def test_each_is_under_60_lines(path):
+    assert len(path.read_text().splitlines()) < 60
 
 
 def test_a_job_waits_for_its_dataset_and_runs_near_it(tmp_path):
