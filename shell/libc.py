@@ -50,9 +50,9 @@ def stop_preempting() -> None:
             _flags |= _SETSCHEDULER
 
 
-def signalfd() -> int:
-    """A descriptor that reads the signals which are blocked."""
-    fd: int = _libc.signalfd(-1, _ALL_SIGNALS, os.O_CLOEXEC)
+def signalfd(number: int) -> int:
+    """A descriptor that reads one signal, which must be blocked, or it could be gone by the read."""
+    fd: int = _libc.signalfd(-1, ffi.new("unsigned long[32]", [1 << number - 1]), os.O_CLOEXEC)
     if fd < 0:
         _check(ffi.errno)
     return fd

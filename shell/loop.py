@@ -65,7 +65,7 @@ def watch_children(loop: Loop, callback: Callable[[], object]) -> int:
     """Call back after each SIGCHLD. Returns the descriptor that this takes."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGCHLD])
-    fd = libc.signalfd()
+    fd = libc.signalfd(signal.SIGCHLD)
 
     def woken(events: int) -> None:
         os.read(fd, 256)

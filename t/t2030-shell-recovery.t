@@ -74,6 +74,16 @@ test_expect_success 'output that is lost while its shell and its broker are both
     fluxlite job eventlog "$id" | grep "some output from rank 0 was lost"
 '
 
+test_expect_success 'a job that sends its shell a stray signal can still be cancelled' '
+    start_instance
+    id=$(fluxlite submit sh -c "$WAIT; kill -TSTP \$PPID; touch sent; exec sleep 300")
+    fluxlite job wait-event -q "$id" start
+    touch go
+    eventually test -e sent
+    fluxlite cancel "$id"
+    fluxlite job wait-event -q -t 30s "$id" clean
+'
+
 test_expect_success 'no shell lingers after a shutdown' '
     start_instance
     shell=$(fluxlite run sh -c "echo \$PPID")
