@@ -96,7 +96,7 @@ class Dealer:
 
     def open(self, receiver: Receiver) -> None:
         self._receiver = receiver
-        self._is_connected = False
+        self._is_connected = self._leader_listens = False
         self._socket = self._stage.new_socket(zmq.DEALER, self.drain)
         self._monitor = self._stage.new_socket(zmq.PAIR, self._read_events)
         address = f"inproc://{self.nonce()}"
@@ -108,7 +108,8 @@ class Dealer:
     def _read_events(self) -> None:
         while int(self._monitor.get(zmq.EVENTS)) & _READABLE:
             event = int.from_bytes(self._monitor.recv_multipart(_NOW)[0][:2], sys.byteorder)
-            self._receiver.leader_listens(event == zmq.EVENT_CONNECTED)
+            self._leader_listens = event == zmq.EVENT_CONNECTED
+            self._receiver.leader_listens(self._leader_listens)
 
     def send(self, rank: int, frame: bytes) -> bool:
         self._stage.calls.append((self.drain, ()))
@@ -130,9 +131,15 @@ class Dealer:
                 return
 
     def redial(self) -> None:
-        """On the same socket, since thousands that are closed at once keep their descriptors for long."""
+        """On the same socket, since thousands that are closed at once keep their descriptors for long.
+
+        With no connection to hang up, ZeroMQ is trying again already, so the leader would see no difference.
+        But here one thread dials for thousands, and it could fall behind for good.
+        """
+        if not self._leader_listens:
+            return
         self._socket.disconnect(self._stage.membership.endpoint)
-        self._is_connected = False
+        self._is_connected = self._leader_listens = False
         self._receiver.leader_listens(False)
         self._socket.connect(self._stage.membership.endpoint)
         self._stage.calls.append((self.drain, ()))

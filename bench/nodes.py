@@ -140,40 +140,44 @@ def cluster(nodes: int) -> Iterator[Cluster]:
         yield made
 
 
-Figure = tuple[str, float, str, bool]  # What it is, its value, its bound, and whether that holds.
+Figure = tuple[str, str, str, bool]  # What it is, its value, its bound, and whether that holds.
 
 
 def idle(large: Cluster, args: argparse.Namespace) -> Iterator[Figure]:
-    share = 100 * large.idle_share(args.idle)
-    yield "idle, % of a core", share, "under 15", share < 15
+    share = large.idle_share(args.idle)
+    yield "An idle leader", f"{share:.1%} of a core", "15%", share < 0.15
 
 
 def wide(large: Cluster, args: argparse.Namespace) -> Iterator[Figure]:
     job_s = large.wide_job_s("true")
     barrier_s = (large.wide_job_s("barriers", str(BARRIERS), rounds=1) - job_s) / BARRIERS
-    for name, cost_s in ("a job on every node", job_s), ("a barrier across it", barrier_s):
+    for name, cost_s in ("A job on every node", job_s), ("A barrier across it", barrier_s):
         cost_ms = 1000 * cost_s / large.nodes
-        yield f"{name}, ms for a node", cost_ms, "under 0.15", cost_ms < 0.15
+        yield f"{name}, for each node", f"{cost_ms:.3f} ms", "0.15 ms", cost_ms < 0.15
 
 
 def small(large: Cluster, args: argparse.Namespace) -> Iterator[Figure]:
     with cluster(FEW_NODES) as few:
         pairs = zip(large.small_jobs(args.jobs), few.small_jobs(args.jobs), strict=True)
     for unit, (rate, usual) in zip(("second", "second of CPU"), pairs, strict=True):
-        yield f"one-node jobs a {unit}", rate, f"half of {usual:.0f}, as on {FEW_NODES}", rate >= usual / 2
+        what = f"One-node jobs in a {unit}, against {FEW_NODES} nodes"
+        yield what, f"{rate:,.0f} against {usual:,.0f}", "half", rate >= usual / 2
+
+
+def _longest_turn(large: Cluster, of: str) -> Figure:
+    longest_s = large.call("stopwatch.lap")
+    figure, bound = (f"{1000 * seconds:.0f} ms" for seconds in (longest_s, LONG_TURN_S))
+    return f"The longest turn of {of}", figure, bound, longest_s < LONG_TURN_S
 
 
 def restart(large: Cluster, args: argparse.Namespace) -> Iterator[Figure]:
     large.flux("module", "load", str(HERE / "stopwatch.py"))  # It comes last, since it costs CPU time.
     seconds, cpu_s, lost = large.restart()
-    yield "a restart, seconds", seconds, "", True
-    yield "a restart, seconds of CPU", cpu_s, "", True
-    yield "a restart, nodes lost", lost, "none", not lost
-    longest_s = large.call("stopwatch.lap")
-    yield "longest turn since, ms of CPU", 1000 * longest_s, "under 250", longest_s < LONG_TURN_S
+    yield "A restart, until every node is back", f"{seconds:.0f} s, and {cpu_s:.0f} s of CPU", "", True
+    yield "Nodes lost in it", str(lost), "0", not lost
+    yield _longest_turn(large, "that restart")
     large.wide_job_s("true", rounds=1)
-    longest_s = large.call("stopwatch.lap")
-    yield "longest turn of a wide job, ms of CPU", 1000 * longest_s, "under 250", longest_s < LONG_TURN_S
+    yield _longest_turn(large, "a job on every node")
 
 
 SCENES = {scene.__name__: scene for scene in (idle, wide, small, restart)}
@@ -189,16 +193,13 @@ def main() -> int:
     if (needed := args.nodes + 1024) > resource.getrlimit(resource.RLIMIT_NOFILE)[1]:
         parser.error(f"the leader needs {needed} open files: raise `ulimit -Hn`")
     passed = True
+    print("| | Measured | Bound |\n|---|--:|--:|")
     with cluster(args.nodes) as large:
         for name, scene in SCENES.items():
             for what, value, bound, holds in scene(large, args) if name in (args.scenes or SCENES) else ():
-                print(
-                    f"{what:40}{value:10.{3 if 0 < value < 10 else 0}f}  {bound}",
-                    *["FAILS"][holds:],
-                    flush=True,
-                )
+                print(f"| {what} | {value} | {bound}{'' if holds else ': FAILS'} |", flush=True)
                 passed &= holds
-        print(f"{'peak memory, MB':40}{large.flux.memory_mb('VmHWM'):10.0f}")
+        print(f"| The leader's peak memory | {large.flux.memory_mb('VmHWM'):,.0f} MB | |")
     return 0 if passed else 1
 
 

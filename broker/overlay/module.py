@@ -87,7 +87,8 @@ class Overlay(Module):
         beat_s = self._slow_beat_s
         self._peers = {rank: Peer(rank, beat_s) for rank in ranks}
         self._unjoined = dict(self._peers)
-        self._some_are_joining = False  # Since the last tick.
+        self._some_joined = False  # Since the last tick.
+        self._behind_until_s = 0.0  # While many handshakes wait: how long that is an excuse.
         self._due: deque[Peer] = deque()  # Those that wait for `_attend`.
         self._left = PEERS_PER_TURN
         self._packed: tuple[Remote, frames.Item] | None = None  # The last, which others may be due too.
@@ -305,10 +306,11 @@ class Overlay(Module):
     def leader_listens(self, listens: bool) -> None:
         self._leader_listens = listens
 
-    def key_accepted(self) -> None:
-        """Handshakes that begin together also end together, so it can be long before any node joins."""
-        if self._ticked_s < pace.LONGEST_QUEUE_S:  # Or a broker that keeps crashing would excuse the dead.
-            self._some_are_joining = True
+    def handshakes_pending(self, count: int) -> None:
+        if count < pace.MANY_HANDSHAKES:
+            self._behind_until_s = 0.0
+        elif self._slow_beat_s and not self._behind_until_s:
+            self._behind_until_s = self._ticked_s + pace.LONGEST_QUEUE_S
 
     def _take_hello(self, rank: int, hello: Hello) -> None:
         if refusal := self._objection(rank, hello):
@@ -397,7 +399,7 @@ class Overlay(Module):
         peer.beat_due_s = peer.heard_s + max(peer.beat_s - self._beat_s, 0) * peer.rank / self.host.place.size
         self._has_linked = True
         if self._unjoined.pop(peer.rank, None):
-            self._some_are_joining = True
+            self._some_joined = True
         self._complaints.pop(peer.rank, None)
         self.host.log("info", f"linked to {self._name(peer)}")
         self.host.send(Announcing(session))
@@ -454,13 +456,14 @@ class Overlay(Module):
         was_deaf = self.host.monotonic() - self._ticked_at >= self._patience_s
         self._ticked_s, self._ticked_at = self._clock_s(), self.host.monotonic()
         self._timer = self.host.call_later(self._beat_s, self._tick)
-        if self._leads and was_deaf:  # Followers have hung up meanwhile, and need time to come back.
+        # Followers have hung up meanwhile and need time to come back, or their frames wait behind handshakes.
+        if self._leads and (was_deaf or self._ticked_s < self._behind_until_s):
             for peer in self._peers.values():
                 peer.heard_s = self._ticked_s
-        if self._some_are_joining and self._slow_beat_s:
+        if self._some_joined and self._slow_beat_s:
             for peer in self._unjoined.values():  # They may be waiting their turn for a handshake.
                 peer.heard_s = self._ticked_s
-        self._some_are_joining = False
+        self._some_joined = False
         if self._leader_listens and self._has_linked:  # So it is only busy.
             self._listened_s = self._ticked_s
         if not self._leads:

@@ -8,6 +8,7 @@ beats in bursts, so one wake-up serves many answers.
 BEATS_PER_TIMEOUT = 8
 LONGEST_BEAT_S = 2.0
 MOST_BEATS_PER_S = 512  # From one leader, as far as the timeout allows.
+MANY_HANDSHAKES = 128  # With so many under way, a leader blames nobody for being silent.
 LONGEST_QUEUE_S = 600  # How long a follower waits for its turn with a leader that has thousands.
 
 

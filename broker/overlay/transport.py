@@ -12,8 +12,8 @@ class Receiver(Protocol):
     def leader_listens(self, listens: bool) -> None:
         """Whether the leader's machine holds a connection from this follower. A busy one's does."""
 
-    def key_accepted(self) -> None:
-        """On the leader: some follower has proved its key, and is about to finish its handshake."""
+    def handshakes_pending(self, count: int) -> None:
+        """On the leader: how many connections it has accepted that have yet to bring a frame."""
 
 
 class Transport(Protocol):

@@ -90,6 +90,7 @@ class ZeroMQ:
         self._tasks: dict[Socket, Cancellable] = {}
         self._descriptors: dict[int, int] = {}  # Of the connection on which each rank last spoke.
         self._ranks: dict[int, set[int]] = {}  # By descriptor: those that have spoken on it.
+        self._pending: set[int] = set()  # The descriptors on which nobody has.
         self._routes = [
             _route(rank, name) for rank, name in enumerate(membership.hosts if self._leads else ())
         ]
@@ -164,9 +165,8 @@ class ZeroMQ:
     def _make_main_socket(self, kind: int, read: Callable[[], None]) -> None:
         self._socket = self._new_socket(kind, read)
         address = f"inproc://monitor-{self.nonce()}"
-        self._socket.monitor(
-            address, _HANDSHAKE_FAILED | zmq.EVENT_DISCONNECTED | (0 if self._leads else zmq.EVENT_CONNECTED)
-        )
+        begun = zmq.EVENT_ACCEPTED if self._leads else zmq.EVENT_CONNECTED
+        self._socket.monitor(address, _HANDSHAKE_FAILED | zmq.EVENT_DISCONNECTED | begun)
         self._monitor = self._new_socket(zmq.PAIR, self._read_event)
         self._monitor.set(zmq.RCVHWM, 0)  # ZeroMQ's own thread would block on a full one.
         self._monitor.connect(address)
@@ -250,8 +250,10 @@ class ZeroMQ:
         frame = last = self._socket.recv(_NOW, copy=False)
         while last.more:
             last = self._socket.recv(_NOW, copy=False)
+        if (descriptor := int(frame.get(_SOURCE))) in self._pending:
+            self._end_handshake(descriptor)
         if (rank := self._rank_of.get(route)) is not None:
-            if self._descriptors.get(rank) != (descriptor := int(frame.get(_SOURCE))):
+            if self._descriptors.get(rank) != descriptor:
                 self._descriptors[rank] = descriptor
                 self._ranks.setdefault(descriptor, set()).add(rank)
             self._receiver.receive(rank, frame.bytes)
@@ -264,7 +266,11 @@ class ZeroMQ:
         event, descriptor = struct.unpack("=HI", self._monitor.recv_multipart(_NOW)[0])
         if event in (zmq.EVENT_CONNECTED, zmq.EVENT_DISCONNECTED) and not self._leads:
             self._receiver.leader_listens(event == zmq.EVENT_CONNECTED)
+        elif event == zmq.EVENT_ACCEPTED:
+            self._pending.add(descriptor)
+            self._receiver.handshakes_pending(len(self._pending))
         elif event == zmq.EVENT_DISCONNECTED:
+            self._end_handshake(descriptor)
             self._poll()  # Its last words come first.
             for rank in self._ranks.pop(descriptor, ()):
                 if self._descriptors.get(rank) == descriptor:
@@ -277,14 +283,16 @@ class ZeroMQ:
         elif event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL:
             self._complain("refused a peer that does not have the key")
 
+    def _end_handshake(self, descriptor: int) -> None:
+        self._pending.discard(descriptor)
+        self._receiver.handshakes_pending(len(self._pending))
+
     def _authenticate(self) -> None:
         """ZeroMQ's RFC 27. CURVE has proved that the peer holds the secret of the key that it names."""
         version, request, _domain, address, _name, _mechanism, key = self._zap_socket.recv_multipart(_NOW)
         is_admitted = z85.encode(key) in self._admitted
         self._zap_socket.send_multipart([version, request, b"200" if is_admitted else b"400", b"", b"", b""])
-        if is_admitted:
-            self._receiver.key_accepted()
-        else:
+        if not is_admitted:
             self._complain(f"refused a peer at {printable(address.decode())} that does not have the key")
 
     def _complain(self, text: str) -> None:

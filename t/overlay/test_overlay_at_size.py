@@ -86,14 +86,25 @@ def test_no_node_is_lost_while_others_are_still_joining(slow):
     assert network[0].take() == [NodeLost(4)]
 
 
-def test_handshakes_count_as_joining_but_not_for_ever(slow, monkeypatch):
+def test_a_leader_loses_nobody_while_many_handshakes_are_pending(slow):
+    network = Network(3, start=[0, 1]).settle()
+    network.stopped = {1}
+    network.ports[0].receiver.handshakes_pending(pace.MANY_HANDSHAKES)
+    network.run(5 * TIMEOUT_S)
+    network.ports[0].receiver.handshakes_pending(1)
+    network.run(TIMEOUT_S)
+    assert network[0].take() == []
+    network.run(SLOW_BEAT_S + BEAT_S)
+    assert network[0].take() == [LinkDown(1), NodeLost(1), NodeLost(2)]
+
+
+def test_pending_handshakes_are_no_excuse_for_ever(slow, monkeypatch):
     monkeypatch.setattr(pace, "LONGEST_QUEUE_S", 3 * TIMEOUT_S)
     network = Network(start=[0])
-    for expected in [], [NodeLost(1)]:
-        for _ in range(3):
-            network.ports[0].receiver.key_accepted()
-            network.run(TIMEOUT_S)
-        assert network[0].take() == expected
+    for more in range(5):
+        network.ports[0].receiver.handshakes_pending(pace.MANY_HANDSHAKES + more)
+        network.run(TIMEOUT_S)
+    assert network[0].take() == [NodeLost(1)]
 
 
 def test_a_follower_keeps_its_place_in_a_busy_leader_s_queue_and_seldom_repeats_its_hello(slow):
@@ -160,4 +171,4 @@ def test_more_real_connections_than_one_turn_reads_return_to_a_restarted_leader(
     benchmark = Path(__file__).parents[2] / "bench" / "nodes.py"
     argv = [sys.executable, benchmark, "--nodes=300", "-k", "restart"]
     report = subprocess.run(argv, stdout=subprocess.PIPE, text=True, timeout=300, check=False).stdout
-    assert "a restart, nodes lost 0 none" in [" ".join(line.split()) for line in report.splitlines()]
+    assert "| Nodes lost in it | 0 | 0 |" in report.splitlines()

@@ -56,10 +56,14 @@ class LeaderLinks(LinkTrial):
         self.join(self.link())
 
     @move(1)
-    def key_is_accepted(self) -> None:
-        """For a while after a start, a handshake under way excuses those who have yet to join."""
-        self.port.receiver.key_accepted()
-        self.model.some_are_joining |= self.model.ticked_s < LONGEST_QUEUE_S
+    def handshakes_come_and_go(self) -> None:
+        """Many that are under way excuse everybody's silence, but not for ever."""
+        model, count = self.model, self.random.choice([0, 127, 128, 129])
+        self.port.receiver.handshakes_pending(count)
+        if count < 128:
+            model.behind_until_s = 0.0
+        elif model.slow_s and not model.behind_until_s:
+            model.behind_until_s = model.ticked_s + LONGEST_QUEUE_S
 
     @move(1.5)
     def misfit_greets(self) -> None:

@@ -76,6 +76,7 @@ class OverlayModel:
         self.nonce += 1
         self.now_s = self.ticked_s = self._dialled_s = self._greeted_s = self._listened_s = 0.0
         self.leader_listens = self.some_are_joining = False
+        self.behind_until_s = 0.0
         self._complaints: dict[int, object] = {}
         self.say_hello()
 
@@ -186,7 +187,7 @@ class OverlayModel:
     def tick(self, *, was_deaf: bool = False) -> None:
         now_s = self.ticked_s = self.now_s
         for link in self.links.values():
-            if (was_deaf and not self.rank) or (
+            if ((was_deaf or now_s < self.behind_until_s) and not self.rank) or (
                 self.some_are_joining and self.slow_s and not link.has_joined
             ):
                 link.heard_s = now_s
