@@ -7,7 +7,7 @@ from fluxlite import jobtap
 from fluxlite.broker.virtual import OWNER
 from fluxlite.errors import Error
 from fluxlite.formats.jobid import f58
-from fluxlite.messages.jobs import AppendEntry, Locate
+from fluxlite.messages.jobs import AppendEntry, Locate, RaiseException
 from fluxlite.sim.trials.job_manager.base import DENIED, GUEST, NO_JOB, OTHER_GUEST, JobManagerTrial, first_of
 from fluxlite.sim.trials.trial import move
 
@@ -92,7 +92,7 @@ class Amendments(JobManagerTrial):
     @move(8)
     def set_urgency(self) -> None:
         (id, job), userid = self._a_job(), self.random.choice([OWNER, GUEST])
-        urgency = self.random.choice([0, 16, 17, 20, 20, job.urgency])
+        urgency = self.random.choice([0, 0, 16, 17, 20, job.urgency])
         refusal = first_of(
             {
                 DENIED: userid != OWNER and urgency > max(16, job.urgency),
@@ -110,7 +110,7 @@ class Amendments(JobManagerTrial):
     @move(8)
     def memo(self) -> None:
         id, job = self._a_job()
-        values = {key: self.one_of([*VALUES, job.memo.get(key)]) for key in self.some_of("ab") or ["damage"]}
+        values = {key: self.one_of([*VALUES, job.memo.get(key)]) for key in self.some_of(["a", "damage"]) or ["b"]}
         refusal = FULL * (job.bytes > ROOM_BYTES)
         self.ask("job-manager.memo", GUEST, refusal, id=id, values=values)
         if not refusal and any(repr(job.memo.get(key)) != repr(value) for key, value in values.items()):
@@ -170,6 +170,7 @@ class Amendments(JobManagerTrial):
         (id, _), context = self._a_job(), self.random.choice([{}, {"files": 3}])
         self.leader.broker.post(AppendEntry(id, "backup.saved", context))
         self.due(id, "backup.saved", files=context.get("files"))
+        self.leader.broker.post(RaiseException(id, "gpu", 0, "for no grant of its", 99))
 
     @move(1)
     def make_output_wait(self) -> None:

@@ -277,7 +277,7 @@ class Attempts(JobManagerTrial):
                 self.leader.broker.post(report)
         self.leader.broker.post(ModuleRemoved("job-list"))
 
-    @move(1)
+    @move(1.5)
     def fail_to_deliver(self) -> None:
         process = self.one_of(each for each in self._processes() if not (each.reports or each.stop))
         assert process.work is not None

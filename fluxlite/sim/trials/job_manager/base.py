@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from itertools import zip_longest
 from random import Random
+from sys import getrefcount
 from typing import Any, ClassVar, NoReturn, TypeVar
 from unittest.mock import patch
 
@@ -35,6 +36,7 @@ PENDING = "DEPEND", "PRIORITY", "SCHED"
 NO_JOB = 1 << 60
 DENIED = "permission denied"
 MISTAKE = "a mistake that the trial asked for"
+UNTRIED_BOOST = 8  # So that a short trial makes its rare moves too.
 LONGEST_TIMER_S = 10.0  # That the job manager may have once all jobs have ended.
 
 _EVENTLOG = "SELECT substr(CAST(eventlog AS BLOB), ?) FROM job_records WHERE id = ?"
@@ -62,7 +64,9 @@ class JobManagerTrial(Trial):
         self._due: dict[int, list[Said]] = defaultdict(list)
         self._bytes_read: Counter[int] = Counter()
         self._tokens = 0
-        self.shrink("broker.slices.SLICE_COST", random.choice([1, 60, 8000]))
+        self.shrink("broker.slices.SLICE_COST", random.choice([1, 1, 1, 8000]))
+        self._untried = set(self.weights)
+        self.weights = {name: weight * UNTRIED_BOOST for name, weight in self.weights.items()}
         self.leader = Leader(self._config(self.prepare()), note)
         at_exit.callback(self.leader.close)
         self.nodes, self.scheduler, self.others = self.leader.nodes, self.leader.scheduler, self.leader.others
@@ -73,8 +77,11 @@ class JobManagerTrial(Trial):
     def play(self) -> None:
         while True:
             with suppress(Impossible):
-                self.act()
+                made = self.act()
                 break
+        if made in self._untried:
+            self._untried.remove(made)
+            self.weights[made] /= UNTRIED_BOOST
         self.look()
 
     def look(self) -> None:
@@ -85,7 +92,8 @@ class JobManagerTrial(Trial):
                 raise Broken("error", record.text)
         self.compare()
         self._compare_entries()
-        self._compare_counts()
+        if self.news:
+            self._compare_counts()
         self.news = {}
         self.leader.records.clear()
 
@@ -206,6 +214,13 @@ class JobManagerTrial(Trial):
         if sent.reply is None or refusal not in (sent.reply.error or ""):
             self.fail(f"{topic} is to be refused with '{refusal}', and has {sent.reply}")
         return None
+
+    def hang_up(self, sent: Sent) -> None:
+        """Nothing may keep the request, or its payload."""
+        sent.call.abandon()
+        self.leader.settle()
+        unsent = Sent(OWNER, b"")
+        expect("tidy", "the references to a request are", getrefcount(sent.call), getrefcount(unsent.call))
 
     def token(self) -> str:
         self._tokens += 1

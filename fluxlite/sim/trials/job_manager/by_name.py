@@ -28,7 +28,7 @@ class ByName(Plugin):
         if "prolog" in job.name:
             self.trial.holds[job.id] = job.hold("prolog", "named")
 
-    @on("job.epilog")
+    @on("job.state.cleanup", "job.epilog")
     def epilog(self, job: Job) -> None:
         if "epilog" in job.name:
             self.trial.holds[job.id] = job.hold("epilog", "named")

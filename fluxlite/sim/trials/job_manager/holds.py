@@ -8,7 +8,7 @@ from fluxlite.errors import Error
 from fluxlite.formats.eventlog import Entry
 from fluxlite.formats.jobid import f58
 from fluxlite.messages.exec import Outcome
-from fluxlite.messages.jobs import Allocations
+from fluxlite.messages.jobs import Allocations, Quiesce
 from fluxlite.sim.trials.job_manager.base import Impossible, JobManagerTrial
 from fluxlite.sim.trials.job_manager.held_job import EPILOG_TOPICS, PROLOG_TOPICS, HeldJob, OpenHold, Presence
 from fluxlite.sim.trials.job_manager.holder import GATES, NAME, Holder, Kind, OpenGate, Planned
@@ -41,11 +41,13 @@ def _gist(entry: Entry) -> tuple[object, ...]:
 
 class Holds(JobManagerTrial):
     moves = 80
-    per_seed = 0.16
+    per_seed = 0.13
     plugins = (NAME,)
+    has_gates = False
 
     def prepare(self) -> dict[str, Any]:
-        self.has_gates, self.is_broken = self.chance(0.3), False
+        self.is_broken = False
+        self._narrowed: dict[tuple[int, str], tuple[int]] = {}  # The ranks of units, during a restart.
         self.handles: dict[tuple[int, str], jobtap.Hold] = {}
         self.gates: list[OpenGate] = []
         self._jobs: dict[int, HeldJob] = {}
@@ -61,7 +63,11 @@ class Holds(JobManagerTrial):
         if self._new is not None and job.id not in self._jobs:
             self._jobs[job.id], self._raising[job.id] = self._new, self._new.raises_in
         plan = self._jobs[job.id].plan if job.id in self._jobs else []
-        return [each for each in plan if each.topic == topic and each.name not in GATES.values()]
+        return [
+            each._replace(ranks=self._narrowed.get((job.id, each.name), each.ranks))
+            for each in plan
+            if each.topic == topic and each.name not in GATES.values()
+        ]
 
     def raises(self, job: jobtap.Job, topic: str) -> bool:
         if is_due := self._raising.get(job.id) == topic:
@@ -72,9 +78,10 @@ class Holds(JobManagerTrial):
 
     def _plan(self) -> list[Planned]:
         random, plan = self.random, list[Planned]()
+        counts = {"dependency": [0, 0, 1], "prolog": [0, 0, 1, 1, 2], "epilog": [0, 1, 1, 2]}
         for kind, topics in TOPICS.items():
-            for number in range(random.choice([0, 0, 1] if kind == "dependency" else [0, 1, 1, 2])):
-                each = Planned(kind, f"{kind}{number}", random.choice([*topics, topics[-1]]))
+            for number in range(random.choice(counts[kind])):
+                each = Planned(kind, f"{kind}{number}", random.choice([*topics, topics[-1], topics[-1]]))
                 each = each._replace(cancel_on_exception=random.choice([None, None, True, False]))
                 if each.topic in ("job.prolog", "job.epilog") and self.chance(0.7):
                     each = each._replace(unit=random.choice(["finishes", "finishes", "lingers", "raises"]))
@@ -282,8 +289,11 @@ class Holds(JobManagerTrial):
         self.say(f"the leader restarts{', and the plugin fails' * self.is_broken}")
         stale = list(self.handles.values())
         self.handles.clear()
+        # A node goes on with a unit that it has begun, though the plugin no longer names its rank.
+        self._narrowed = {(id, h.name): (min(h.running),) for id, _, h in self._holds() if h.running and self.chance(0.4)}
         self.restart()
         self.leader.settle()
+        self._narrowed, self.others.is_quiesced = {}, False
         for handle in stale:
             handle.finish(1)
         if not is_loaded:
@@ -294,6 +304,18 @@ class Holds(JobManagerTrial):
                 hold.is_taken = False
         else:
             self._take_up()
+
+    @move(6)
+    def shut_down_while_suspended(self) -> None:
+        """It does not wait for jobs that wait for the plugin."""
+        self.only_if(self._presence == "suspended" and self._is_plain_to_take_up())
+        self.leader.broker.post(Quiesce(keep_jobs=False))
+        for job in self._jobs.values():
+            if job.phase in ("prologs", "tasks"):
+                job.fail("cancel", "the instance was shut down")
+        self.look()
+        self.expect("that the shutdown may go on is", self.others.is_quiesced, True)
+        self.restart_leader()
 
     def compare(self) -> None:
         for job in self._jobs.values():
@@ -354,3 +376,11 @@ class Holds(JobManagerTrial):
         if self._presence in ("loaded", "suspended"):
             self.ask("jobtap.remove", name=NAME)
         self.restart()
+
+
+class Gates(Holds):
+    """The same, with async callbacks too. They cost more."""
+
+    moves = 60
+    per_seed = 0.06
+    has_gates = True

@@ -68,7 +68,7 @@ class Scheduler:
         del self.waiting[request.job]
         return sched.Grant(id, request, resources)
 
-    def _grant_all(self) -> None:
+    def grant_all(self) -> None:
         for request in list(self.waiting.values()):
             self._host.send(self.decide(request))
 
@@ -76,7 +76,7 @@ class Scheduler:
     def asked(self, request: sched.Alloc) -> None:
         self.waiting[request.job] = request
         if self.is_prompt:
-            self._host.defer(self._grant_all)
+            self._host.defer(self.grant_all)
 
     @handles
     def withdrawn(self, message: sched.Withdraw) -> None:
@@ -172,8 +172,8 @@ class Others:
             }
 
     @handles
-    def get_output_waits(self, query: OutputWaits) -> dict[int, str]:
-        return self.output_waits
+    def get_output_waits(self, query: OutputWaits) -> dict[int, str] | None:
+        return self.output_waits or None  # As if the module were not loaded.
 
     @handles
     def signal(self, message: Signalled) -> None:

@@ -72,9 +72,8 @@ class NodeCleanup(JobManagerTrial):
         self._owed: dict[tuple[int, int], list[str]] = {}  # By rank and job: the units, in order.
         self._drains: dict[int, set[str]] = {}  # Any of these may be the reason.
         self._totals: dict[str, int | None] = {}
-        self._release_after_s = self.random.choice([0, RELEASE_AFTER_S, RELEASE_AFTER_S])
         self.offer("stages", Stages)
-        housekeeping = {"command": ["true"], "release-after": self._release_after_s}
+        housekeeping = {"command": ["true"], "release-after": RELEASE_AFTER_S}
         return {
             "job-manager": {"housekeeping": housekeeping},
             "pools": {"a": {"total": 1}, "b": {"total": 1}},
@@ -114,7 +113,7 @@ class NodeCleanup(JobManagerTrial):
             for rank in job.ranks:
                 self._owed.setdefault((rank, job.id), []).append(HOUSEKEEPING)
         if job.unit == HOUSEKEEPING:
-            if not self._pending(job) or self.now >= job.t_freed + self._release_after_s:
+            if not self._pending(job) or self.now >= job.t_freed + RELEASE_AFTER_S:
                 job.kept = self._pending(job)
             if not job.kept:
                 del self._jobs[job.id]
@@ -249,7 +248,12 @@ class NodeCleanup(JobManagerTrial):
     def remove_or_load_resource_module(self) -> None:
         if self.others.has_resource_module:
             self.others.has_resource_module = False
+            self.drain()
+            self.set_pool_total()
         else:
+            if self.chance(0.5):
+                self.leader.settle()
+                self.restart_leader()
             self.others.load_resource_module()
 
     def _strays(self) -> list[Process]:

@@ -23,7 +23,7 @@ from fluxlite.sim.trials.trial import move
 NAME = "site-policy"
 USERS = OWNER, GUEST
 MOST_PRIORITY = 2**32 - 1
-RESERVED, PRESET = 2, 1  # The ranks of the reservation, and of jobs that the plugin places.
+RESERVED, PRESET = 0, 1  # The ranks of the reservation, and of jobs that the plugin places.
 DISK_FULL = "the disk is full"
 NO_PRIORITY = "No plugin has given it a priority. `fluxlite jobtap load priority-default` would."
 
@@ -49,6 +49,8 @@ class SitePolicy(jobtap.Plugin):
 
     @jobtap.on("job.avoid")
     def avoid(self, job: jobtap.Job) -> set[int]:
+        if job.id == self.trial.doomed:
+            job.raise_exception("site")
         return self.trial.avoided[job.userid]
 
 
@@ -80,6 +82,7 @@ class Offers(JobManagerTrial):
         self.factors = dict.fromkeys(USERS, 2)
         self.barred: set[int] = set()
         self.avoided: dict[int, set[int]] = {userid: set() for userid in USERS}
+        self.doomed = 0  # The job that it fails, when it is next asked where that may run.
         self._jobs: dict[int, Job] = {}
         self._loaded = {"priority-default", NAME}
         self._stop_reason: str | None = None
@@ -241,7 +244,7 @@ class Offers(JobManagerTrial):
         if self.chance(0.3) or userid in self.barred:
             self.barred ^= {userid}
         else:
-            self.avoided[userid] = set(self.random.choice([[], [], [0], [1], [2], [0, 1]]))
+            self.avoided[userid] = set(self.random.choice([[], [0], [1], [1], [0, 1]]))
 
     @move(4)
     def change_admission(self) -> None:
@@ -253,6 +256,17 @@ class Offers(JobManagerTrial):
             self._change_word(other := OWNER + GUEST - userid)
             self.instance.reconsider(other)
         self._rest()
+
+    @move(2)
+    def fail_when_asked(self) -> None:
+        self.only_if(NAME in self._loaded)
+        self.doomed = id = self._asking().id
+        if self.chance(0.5):
+            self.leader.broker.post(self.scheduler.decide(self.scheduler.waiting[id]))
+        else:
+            self.view(id).reconsider()
+        self.due(id, "exception", type="site")
+        del self._jobs[id]
 
     def _rest(self) -> None:
         """Or the plugin would be taken for one in a loop."""
@@ -312,7 +326,7 @@ class Offers(JobManagerTrial):
         for job in self._waiting():
             self._prioritize(job)
 
-    @move(1)
+    @move(3)
     def regain_a_node(self) -> None:
         """A job that has too few nodes left asks again when there are more."""
         self.only_if(self.scheduler.size < NODES)
@@ -321,7 +335,7 @@ class Offers(JobManagerTrial):
 
     @move(1.5)
     def reserve(self) -> None:
-        self.only_if(self.scheduler.size == NODES and not any(job.is_reserved for job in self._running()))
+        self.only_if(not any(job.is_reserved for job in self._running()))
         start = self.now + self.random.choice([0, 0, 0.25])
         self.others.reserve(Reservation("ours", start, start + 1000, mask({RESERVED}), USERS))
 
@@ -350,7 +364,7 @@ class Offers(JobManagerTrial):
             is_good = job.id in self._jobs and self._request(job) == request and not is_early
         if is_good:
             self._allocate(job, grant.id)
-        if crossing == "word" and NAME in self._loaded:
+        if crossing == "word" and NAME in self._loaded:  # A job that it refuses the ranks asks by itself.
             self.leader.settle()
             for each in self._waiting():
                 if each is not job or not grant.resources.ranks & mask(self._avoided(job)):
@@ -359,7 +373,7 @@ class Offers(JobManagerTrial):
     @move(1.5)
     def deny(self) -> None:
         job = self._asking()
-        request, crosses = self.scheduler.waiting.pop(job.id), self.chance(0.3)
+        request, crosses = self.scheduler.waiting.pop(job.id), self.chance(0.5)
         if crosses:
             self._cancel(job)
         self.leader.broker.post(sched.Deny(request, "never"))
@@ -367,11 +381,11 @@ class Offers(JobManagerTrial):
             self.due(job.id, "exception", type="alloc", note="never")
             del self._jobs[job.id]
 
-    @move(1.5)
+    @move(3)
     def deny_for_a_lost_node(self) -> None:
         """A job that would fit but for the plugin's word waits."""
-        self.only_if(self.scheduler.size == NODES and not self.others.reservations)
-        self.only_if(any(self.avoided.values()) and self.scheduler.waiting)
+        self.only_if(self.scheduler.size == NODES)
+        self.only_if(any(self._avoided(self._jobs[id]) for id in self.scheduler.waiting))
         self.scheduler.size -= 1
         self.others.change_cluster()
         for request in list(self.scheduler.waiting.values()):
@@ -385,26 +399,15 @@ class Offers(JobManagerTrial):
                 self._allocate(job, 0)
                 continue
             name, due, request = f"job {f58(job.id)}", self._request(job), self.scheduler.waiting.get(job.id)
-            self.expect(
-                f"{name} has the priority",
-                job.history.priority if job.history.state == "SCHED" else None,
-                job.priority,
-            )
-            found = request and (
-                request.priority,
-                self.scheduler.allowed(request.shape),
-                request.duration,
-                request.terms,
-            )
+            priority = job.history.priority if job.history.state == "SCHED" else None
+            self.expect(f"{name} has the priority", priority, job.priority)
+            allowed = request and self.scheduler.allowed(request.shape)
+            found = request and (request.priority, allowed, request.duration, request.terms)
             self.expect(f"{name} asks for", found, due)
-            ranks = idset.encode(self._avoided(job))
-            remark = f" The plugin {NAME} keeps it off rank {ranks}." * bool(
-                ranks and job.priority is not None
-            )
+            ranks = "" if priority is None else idset.encode(self._avoided(job))
+            remark = ranks and f" The plugin {NAME} keeps it off rank {ranks}."
             self.expect_why(job.id, (self._obstacle(job) or IN_LINE) + remark)
-        self.expect(
-            "the jobs that only the scheduler knows are", self.scheduler.waiting.keys() - self._jobs, set()
-        )
+        self.expect("the ended jobs in line are", self.scheduler.waiting.keys() - self._jobs, set())
         self._compare_holdings()
 
     def _compare_holdings(self) -> None:

@@ -103,7 +103,7 @@ class PluginCalls(JobManagerTrial):
         self.only_if(len(self._slow) < 2 and number not in self._slow)
         self._slow[number] = self.send("jobtap.call", plugin=NAME, name="slow", arguments={"number": number})
         if self.chance(0.3):  # Before its task has begun.
-            self.random.choice([self.hang_up, self.replace_plugin])()
+            self.random.choice([self.give_up, self.replace_plugin])()
 
     @move(3)
     def answer(self) -> None:
@@ -115,7 +115,7 @@ class PluginCalls(JobManagerTrial):
         self.expect("a slow request has", found, (number if number % 3 else "not a third", False))
 
     @move(1)
-    def hang_up(self) -> None:
+    def give_up(self) -> None:
         self._slow.pop(self.one_of(self._slow)).call.abandon()
 
     @move(1.5)

@@ -39,13 +39,13 @@ class Queues(JobManagerTrial):
         self._waits: list[tuple[str, list[str] | None, Sent]] = []
         self._shutdown: Quiesce | None = None
         self._is_quiesced = False
-        self._stops_on_restart = self.chance(0.4)
         self.offer(by_name.NAME, by_name.ByName)
         return self._draw_config()
 
     def _draw_config(self) -> dict[str, Any]:
         names = [name for name in QUEUES if self.chance(0.7)] if self.chance(0.85) else []
         self._names, self._default = names or [""], self.random.choice([None, *names])
+        self._stops_on_restart = self.chance(0.5)
         return {
             "queues": {name: QUEUES[name] for name in names},
             "policy": {
@@ -152,9 +152,9 @@ class Queues(JobManagerTrial):
             self._waits.append((topic, names, self.send(topic, GUEST, names=names)))
 
     @move(1.5)
-    def hang_up(self) -> None:
+    def give_up(self) -> None:
         self._waits.remove(wait := self.one_of(self._waits))
-        wait[2].call.abandon()
+        self.hang_up(wait[2])
 
     @move(1.5)
     def shut_down(self) -> None:
@@ -166,7 +166,7 @@ class Queues(JobManagerTrial):
 
     @move(4)
     def restart_leader(self) -> None:
-        self.only_if(self._is_quiesced or self.chance(0.2))
+        self.only_if(self._is_quiesced or self.chance(0.3))
         self._waits, self._shutdown, self._is_quiesced, self.others.is_quiesced = [], None, False, False
         self.restart()
         if self._stops_on_restart:

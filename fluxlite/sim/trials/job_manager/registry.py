@@ -3,7 +3,8 @@
 from fluxlite.sim.trials.job_manager.amendments import Amendments
 from fluxlite.sim.trials.job_manager.attempts import Attempts
 from fluxlite.sim.trials.job_manager.dependencies import Dependencies
-from fluxlite.sim.trials.job_manager.holds import Holds
+from fluxlite.sim.trials.job_manager.holds import Gates, Holds
+from fluxlite.sim.trials.job_manager.loading import Loading
 from fluxlite.sim.trials.job_manager.node_cleanup import NodeCleanup
 from fluxlite.sim.trials.job_manager.offers import Offers
 from fluxlite.sim.trials.job_manager.plugin_calls import PluginCalls
@@ -26,6 +27,8 @@ JOB_MANAGER: tuple[type[Trial], ...] = (
     Submissions,
     PluginCalls,
     Holds,
+    Gates,
+    Loading,
     Sweeps,
     Dependencies,
     SingletonsAndTimes,

@@ -27,7 +27,6 @@ class Selections(JobManagerTrial):
         self.holds: dict[int, jobtap.Hold] = {}
         self._queue_of: dict[int, str] = {}
         self.offer(by_name.NAME, by_name.ByName)
-        self.shrink("broker.slices.SLICE_COST", self.random.choice([1, 1, 1, 8000]))
         self.shrink("plugins.job_manager.services.selection.MOST_IDS", MOST_IDS)
         for name, size in (
             ("FEW_IDS", FEW_IDS),
@@ -154,20 +153,24 @@ class Selections(JobManagerTrial):
         for job in jobs:
             self.due(job.id, "exception", type="cancel", note=note)
         others = [job for job in self.active.values() if job not in jobs]
-        self.send("job-manager.raise", userid, note=note, **selection)
+        for queue in "ab" if selection.keys().isdisjoint(["ids", "queue"]) else [selection.get("queue")]:
+            self.send("job-manager.raise", userid, note=note, **selection | {"queue": queue})
+        self.send("job-manager.raise", dry_run=True)
         self.leader.broker.turn()
         self.read()
         for job in self.some_of(self.active.values()):
-            if job.state in PENDING and job in jobs and self.chance(0.6):
+            if job.state in PENDING and job in jobs and self.chance(0.4):
                 queue = "b" if self._queue_of[job.id] == "a" else "a"
                 self.send("job-manager.update", id=job.id, changes={"attributes.system.queue": queue})
+            elif job.state == "DEPEND" and job in jobs and self.chance(0.7):
+                self.holds[job.id].finish(1)
             elif job.state != "CLEANUP" or job in others:
                 self._advance(job)
         self.leader.broker.turn()
         if self.chance(0.5):
             self.say("the job manager crashes")
             self.leader.stop()
-            self.pass_s(0.001)
+            self.pass_s(0.001)  # No restart is as quick as the steps between a turn's timestamps.
             self.leader.start()
         if self.chance(0.5):
             self._submit(16)

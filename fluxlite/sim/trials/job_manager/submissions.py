@@ -29,7 +29,7 @@ COMMANDS: list[tuple[object, str]] = [
 SYSTEMS: list[tuple[Any, str]] = [
     *[({}, ""), ({"job": {"name": "given"}}, ""), ({"duration": 5, "bank": "own"}, ""), ({"job": {}}, "")]
     * 3,
-    *[({"dependencies": [{"scheme": "hold", "value": each} for each in "ab"]}, "")] * 2,
+    *[({"dependencies": [{"scheme": "hold", "value": each} for each in "ab"]}, "")] * 4,
     ({"alloc-bypass": {}}, "no plugin that honours it"),
     ({"notify": "end"}, "needs the plugin notify"),
     ({"nodes": 9}, TOO_BIG),
@@ -116,7 +116,7 @@ class Submissions(JobManagerTrial):
     def _draw_points(self, is_bulky: bool) -> list[Point]:
         choice, points = self.random.choice, list[Point]()
         system, obstacle = choice(SYSTEMS)
-        for _ in range(choice([1, 2] if is_bulky else [1, 2, 3, 4])):
+        for _ in range(choice([1, 2] if is_bulky else [1, 2, 3, 3, 4])):
             if self.chance(0.15):
                 system, obstacle = choice(SYSTEMS)
             document, (command, fault) = (
@@ -223,12 +223,10 @@ class Submissions(JobManagerTrial):
             self.ask("job-manager.submit", userid, words, text + b"\n{}", **body)
 
     @move(1.5)
-    def hang_up(self) -> None:
+    def give_up(self) -> None:
         """While its bulky jobspec is being checked."""
         payload = jobspec(["true"], site=[0] * MOST_VALUES) + b"\n{}"
-        self.send(
-            "job-manager.submit", OWNER, payload, token=self.token(), jobs=[(0, 1, None)]
-        ).call.abandon()
+        self.hang_up(self.send("job-manager.submit", OWNER, payload, token=self.token(), jobs=[(0, 1, None)]))
 
     @move(2)
     def repeat(self) -> None:

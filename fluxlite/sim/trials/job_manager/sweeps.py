@@ -33,7 +33,8 @@ class SweepsAndJobs(JobManagerTrial):
 
     def prepare(self) -> dict[str, Any]:
         self.sweeps: dict[int, SweepRecord] = {}
-        self._waited: set[int] = set()  # The jobs that could start but for a limit, before this move.
+        # Before this move: the jobs that could start but for a limit, and those that the scheduler knew.
+        self._held, self._offered = set[int](), set[int]()
         return {"limits": {"active-jobs": MOST_ACTIVE}}
 
     def options(self, userid: int) -> dict[str, Any]:
@@ -88,7 +89,7 @@ class SweepsAndJobs(JobManagerTrial):
     @move(3)
     def stop_a_job(self) -> None:
         job, kind = self.one_of(self.active), self.random.choice(["cancel", "timeout", "other"])
-        self.ask("job-manager.raise", ids=[job], type=kind, severity=self.random.choice([0, 0, 0, 2]))
+        self.ask("job-manager.raise", ids=[job], type=kind, severity=self.random.choice([0, 0, 2]))
 
     @move(4)
     def change_an_urgency(self) -> None:
@@ -126,7 +127,11 @@ class SweepsAndJobs(JobManagerTrial):
     @move(0.7)
     def purge_a_sweep(self) -> None:
         sweep = self.one_of(each for each in self.sweeps.values() if each.has_ended)
-        self.ask("job-manager.purge", ids=[job.id for job in sweep.jobs])
+        first, *others = sorted(job.id for job in sweep.jobs)
+        self.ask("job-manager.purge", ids=[first])
+        if others:
+            self.expect("a sweep is, by its purged job,", self.shown("sweep.status", id=first), sweep.status())
+            self.ask("job-manager.purge", ids=others)
         self.ask("sweep.status", OWNER, "does not exist", id=sweep.id)
         del self.sweeps[sweep.id]
         for job in sweep.jobs:
@@ -147,23 +152,27 @@ class SweepsAndJobs(JobManagerTrial):
             self._compare_places(sweep, waiting)
             if not sweep.has_ended or sweep.t_inactive == self.now or self.chance(0.2):
                 self.expect("a sweep is", self.shown("sweep.status", id=sweep.jobs[-1].id), sweep.status())
-        self._waited = waited
+        self._offered = set(self.scheduler.waiting)
+        self._held = waited - self._offered
 
     def _compare_places(self, sweep: SweepRecord, waiting: list[History]) -> None:
         running, limit = sweep.running, sweep.limit
-        if waiting and not 0 < limit <= running:
-            self.fail(f"job {f58(waiting[0].id)} waits, and its sweep has a place free")
+        held = [job for job in waiting if job.id not in self.scheduler.waiting]
+        offered, places = len(waiting) - len(held), max(limit - running, 0) if limit else len(waiting)
+        self.expect(f"the jobs of sweep {f58(sweep.id)} in the queue are", offered, min(len(waiting), places))
         for job in sweep.latest:
             if job.id <= sweep.last_cancelled and job.state != "INACTIVE":
                 self.fail(f"job {f58(job.id)} is left out of its sweep's cancel")
-            if job.state == "RUN" and self.said(job.id, "alloc"):
-                ahead = [each for each in waiting if each.id in self._waited and _place(each) < _place(job)]
-                if ahead or 0 < limit < running:
+            has_started = job.state == "RUN" and self.said(job.id, "alloc")
+            if has_started or job.id in self.scheduler.waiting:
+                ahead = [each for each in held if each.id in self._held and _place(each) < _place(job)]
+                if (ahead and job.id not in self._offered) or (has_started and 0 < limit < running):
                     self.fail(f"job {f58(job.id)} has started out of turn, or past its sweep's limit")
-        for job in waiting[:1]:
+        queued = f" and {offered} queued" * bool(offered)
+        for job in held[:1]:
             self.expect_why(
                 job.id,
-                f"Its sweep is limited to {limit} at a time, and has {running} running."
+                f"Its sweep is limited to {limit} at a time, and has {running} running{queued}."
                 f" `fluxlite sweep limit {f58(sweep.id)} N` changes the limit.",
             )
 
@@ -179,10 +188,8 @@ class Sweeps(SweepsAndJobs):
 
     def prepare(self) -> dict[str, Any]:
         self._waits: list[tuple[SweepRecord, Sent]] = []
-        self._page_bytes = self.random.choice([100, 1 << 20])
         self.shrink(f"{SERVICE}.PAGE_ROWS", PAGE_ROWS)
         self.shrink(f"{SERVICE}.PAGE_POINTS", PAGE_POINTS)
-        self.shrink(f"{SERVICE}.PAGE_BYTES", self._page_bytes)
         return super().prepare()
 
     @move(6)
@@ -244,19 +251,28 @@ class Sweeps(SweepsAndJobs):
         for job in active:
             self.expect("a cancelled job has", self.said(job.id, "exception"), [cancel])
 
+    @move(4)
+    def stall_or_resume_scheduler(self) -> None:
+        self.scheduler.is_prompt ^= True
+        if self.scheduler.is_prompt:
+            self.scheduler.grant_all()
+
     @move(2)
     def wait(self) -> None:
         sweep = self.a_sweep()
         sent = self.send("sweep.wait", sweep.userid, id=sweep.id)
         self.leader.settle()
         if self.chance(0.3) and sent.reply is None:
-            sent.call.abandon()
+            self.hang_up(sent)
         else:
             self._waits.append((sweep, sent))
 
     @move(3)
     def pass_time(self) -> None:
-        self.pass_s(self.random.choice([1, 25, 45]))
+        self._pass(self.random.choice([1, 25, 45]))
+
+    def _pass(self, seconds: float) -> None:
+        self.pass_s(seconds)
         for sweep in self.sweeps.values():
             if 0 < sweep.open_until <= self.now:
                 silent_at, sweep.open_until = sweep.open_until, 0.0
@@ -266,6 +282,9 @@ class Sweeps(SweepsAndJobs):
     def restart_leader(self) -> None:
         self._waits.clear()
         self.restart_all()
+        if self.chance(0.5):
+            self.look()
+            self._pass(SILENCE_S)
 
     @move(1.5)
     def list_sweeps(self) -> None:
@@ -289,12 +308,13 @@ class Sweeps(SweepsAndJobs):
         if sweep.open_until and not first:
             self.ask("sweep.unfinished", sweep.userid, "still being submitted", id=sweep.id)
             return
-        shown, cursor = [], first
+        shown, cursor, page_bytes = [], first, self.random.choice([100, 1 << 20])
+        self.shrink(f"{SERVICE}.PAGE_BYTES", page_bytes)
         while cursor is not None:
             reply = self.leader.peek("sweep.unfinished", sweep.userid, id=sweep.id, cursor=cursor)
             page: Any = reply.result
             lines, cursor = reply.payload.split(b"\n"), page.cursor
-            most = 1 if self._page_bytes == 100 else PAGE_POINTS
+            most = 1 if page_bytes == 100 else PAGE_POINTS
             used = {line for each in page.points for line in (each.jobspec, each.environment)}
             if len(page.points) > most or (used and used != {*range(len(lines))}):
                 self.fail(f"a page of unfinished points has too much: {page}")

@@ -96,12 +96,13 @@ class TimeLimits(JobManagerTrial):
         self.only_if(len(self._jobs) < 3)
         limit_s, run_s = self.one_of(LIMITS_S), self.one_of([None, None, 0, 5, 30, 90])
         ours, has_prolog = self.others.reservations.get(OWN), self.chance(0.4)
-        is_reserved = ours is not None and self.now + limit_s + 3 < ours.end and self.chance(0.6)
+        is_reserved = ours is not None and self.now + limit_s + 3 < ours.end and self.chance(0.8)
         spec = {"duration": limit_s, "job": {"name": "prolog" * has_prolog}, "reservation": OWN * is_reserved}
         spec |= {} if run_s is None else {"exec": {"test": {"run_duration": run_s}}}
         [id] = self.submit(spec, GUEST)
         grant = self.scheduler.decide(self.scheduler.waiting[id])
-        is_late = not (self.others.reservations or self._next_end() < self.now + 2) and self.chance(0.3)
+        is_late = self.chance(0.25) and self._next_end() >= self.now + 2 and not is_reserved
+        is_late &= not any(self.now < each.start <= self.now + 2 for each in self.others.reservations.values())
         self.pass_s(2 * is_late)  # As when the clock is stepped.
         self.leader.broker.post(grant)
         job = self._jobs[id] = Job(id, limit_s, run_s, is_reserved, self.now)
@@ -156,8 +157,9 @@ class TimeLimits(JobManagerTrial):
         start = self.now + self.one_of([0, 5, 10, 20])
         self.others.reserve(Reservation("theirs", start, start + 25, mask({0})))
 
-    @move(3)
+    @move(5)
     def reserve_or_extend(self) -> None:
+        self.only_if(any(job.is_reserved for job in self._jobs.values()) or self.chance(0.4))
         old, end = self.others.reservations.get(OWN), self.now + self.one_of([15, 30, 50])
         self.others.reserve(Reservation(OWN, self.now - 60, end, mask({1}), (GUEST,)))
         for job in self._jobs.values():
