@@ -27,7 +27,7 @@ NAMES = {"min": "max", "max": "min", "any": "all", "all": "any"}
 
 class Change(NamedTuple):
     number: int  # Among those of its file.
-    line: int  # The first of its statement.
+    line: int  # The first of its statement that runs.
     function: str
     before: str
     after: str
@@ -68,7 +68,8 @@ def _sites(node, function="", line=0):
         children = [node.value] if node.value else []
     else:
         children = ast.iter_child_nodes(node)
-    line = node.lineno if isinstance(node, ast.stmt) else line
+    if isinstance(node, ast.stmt):  # A line that has only `if (` is never traced.
+        line = getattr(node, "test", node).lineno
     for new in _variants(node) if function else ():
         yield function, line, node, new
     for child in children:
