@@ -42,8 +42,8 @@ class Job:
 
 class Amendments(JobManagerTrial):
     promise = "lasting"
-    moves = 55
-    per_seed = 0.09
+    moves = 50
+    per_seed = 0.08
     plugins = ("amender",)
     foreseen = "urgency", "memo", "jobspec-update", "plugin-data", "backup.saved", "exception"
 
@@ -110,7 +110,9 @@ class Amendments(JobManagerTrial):
     @move(8)
     def memo(self) -> None:
         id, job = self._a_job()
-        values = {key: self.one_of([*VALUES, job.memo.get(key)]) for key in self.some_of(["a", "damage"]) or ["b"]}
+        values = {
+            key: self.one_of([*VALUES, job.memo.get(key)]) for key in self.some_of(["a", "damage"]) or ["b"]
+        }
         refusal = FULL * (job.bytes > ROOM_BYTES)
         self.ask("job-manager.memo", GUEST, refusal, id=id, values=values)
         if not refusal and any(repr(job.memo.get(key)) != repr(value) for key, value in values.items()):
@@ -175,6 +177,16 @@ class Amendments(JobManagerTrial):
     @move(1)
     def make_output_wait(self) -> None:
         self.others.output_waits = dict.fromkeys(self.some_of(self._jobs), "it is full")
+
+    @move(0.7)
+    def ask_while_commits_fail(self) -> None:
+        journal, ended = self.leader.broker.journal, self.one_of(self.jobs.keys() - self.active.keys())
+        answer = self.shown("job-manager.why", id=ended)
+        journal.stuck, journal.trouble = True, "it is full"
+        self.expect_why(ended, answer)
+        for id in self._jobs:
+            self.expect_why(id, "It waits for the leader's disk, as every job does: it is full.")
+        journal.stuck, journal.trouble = False, None
 
     @move(1.5)
     def restart_leader(self) -> None:

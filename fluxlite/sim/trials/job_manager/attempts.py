@@ -71,7 +71,7 @@ class Job:
 
 
 class Attempts(JobManagerTrial):
-    moves = 80
+    moves = 70
     per_seed = 0.13
     foreseen = "alloc", "start", "exception", "release", "finish", "retry", "requeue", "clean"
 
@@ -181,7 +181,11 @@ class Attempts(JobManagerTrial):
         ranks = choice(
             [each for each in PLACES if not self.nodes.lost & {*each} or self.chance(0.3)] or PLACES
         )
-        system = {"retry": choice([0, 1, 2]), "duration": choice([0, 15, 500]), "requeue": self.chance(0.85)}
+        system = {
+            "retry": choice([0, 1, 2, 2]),
+            "duration": choice([0, 15, 500]),
+            "requeue": self.chance(0.75),
+        }
         system |= {"preempt-signal": SIGUSR1} if self.chance(0.5) else {}
         [id] = self.submit(
             {"nodes": len(ranks), "constraints": {"ranks": [idset.encode(ranks)]}, **system}, GUEST
@@ -189,12 +193,10 @@ class Attempts(JobManagerTrial):
         self._jobs[id] = Job(id, ranks, system)
         self._begin_attempt(self._jobs[id])
 
-    @move(4)
+    @move(6)
     def raise_exception(self) -> None:
         job = self.one_of([each for each in self._jobs.values() if each.is_requeued] or self._jobs.values())
-        kind, severity = self.one_of(
-            [("cancel", 0), ("cancel", 0), ("timeout", 0), ("cancel", 1), (DAMAGE, 2)]
-        )
+        kind, severity = self.one_of([("cancel", 0), ("timeout", 0), ("cancel", 1), (DAMAGE, 2)])
         self._raise(job, kind, "", severity, userid=GUEST)
         self.send("job-manager.raise", GUEST, ids=[job.id], type=kind, severity=severity)
         self._maybe_drop_a_link()
@@ -250,18 +252,20 @@ class Attempts(JobManagerTrial):
     def _processes(self) -> list[Process]:
         return [each for each in self.nodes.running() if each.rank not in self.nodes.away]
 
-    @move(8)
+    def _some(self, processes: list[Process]) -> list[Process]:
+        return [each for each in processes if self.chance(0.6)] or [self.one_of(processes)]
+
+    @move(6)
     def start_tasks(self) -> None:
-        unstarted = [each for each in self._processes() if not each.reports]
-        for process in {self.one_of(unstarted): 0} | {each: 0 for each in unstarted if self.chance(0.7)}:
+        for process in self._some([each for each in self._processes() if not each.reports]):
             self.nodes.report(process, Started(process.rank, process.key))
 
-    @move(12)
+    @move(9)
     def end_some_tasks(self) -> None:
-        process = self.one_of(self._processes())
         never_began = Outcome(1 << 8, self.random.choice(["", "no such folder"]), began=False)
-        began = process.reports or self.chance(0.7)
-        self.nodes.end(process, self.random.choice(OUTCOMES) if began else never_began)
+        for process in self._some(self._processes()):
+            began = process.reports or self.chance(0.7)
+            self.nodes.end(process, self.random.choice(OUTCOMES) if began else never_began)
 
     @move(2)
     def raise_on_a_node(self) -> None:

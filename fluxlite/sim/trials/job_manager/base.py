@@ -53,6 +53,7 @@ class JobManagerTrial(Trial):
     promise: ClassVar[str] = "outcome"  # The one that a difference is taken to break.
     plugins: ClassVar[tuple[str, ...]] = ()  # Beside priority-default.
     foreseen: ClassVar[tuple[str, ...]] = ()  # The entries that come only when they are due.
+    sliced: ClassVar[float] = 0.2  # The chance that each step of a walk takes a turn, which costs more.
     instance: jobtap.Instance  # That of the trial's own plugin, which sets it.
 
     def __init__(self, random: Random, note: Note | None, at_exit: ExitStack) -> None:
@@ -64,7 +65,7 @@ class JobManagerTrial(Trial):
         self._due: dict[int, list[Said]] = defaultdict(list)
         self._bytes_read: Counter[int] = Counter()
         self._tokens = 0
-        self.shrink("broker.slices.SLICE_COST", random.choice([1, 1, 1, 8000]))
+        self.shrink("broker.slices.SLICE_COST", 1 if self.chance(self.sliced) else 8000)
         self._untried = set(self.weights)
         self.weights = {name: weight * UNTRIED_BOOST for name, weight in self.weights.items()}
         self.leader = Leader(self._config(self.prepare()), note)

@@ -47,8 +47,8 @@ class Wait:
 
 
 class Dependencies(SweepsAndJobs):
-    moves = 60
-    per_seed = 0.07
+    moves = 45
+    per_seed = 0.09
     plugins = ("dependency-after",)
 
     def prepare(self) -> dict[str, Any]:
@@ -95,7 +95,7 @@ class Dependencies(SweepsAndJobs):
         for id in self.submit(spec, userid, 1, self._refusal(userid, list(waits.values()))):
             self._open[id] = list(waits.values())
 
-    @move(3)
+    @move(6)
     def submit_corresponding(self) -> None:
         self.only_if(len(self.active) < MOST_ACTIVE - 2)
         sweep, userid = self.a_sweep(), self._user()

@@ -40,8 +40,9 @@ def _gist(entry: Entry) -> tuple[object, ...]:
 
 
 class Holds(JobManagerTrial):
-    moves = 80
-    per_seed = 0.13
+    moves = 70
+    per_seed = 0.17
+    sliced = 0.5
     plugins = (NAME,)
     has_gates = False
 
@@ -140,15 +141,15 @@ class Holds(JobManagerTrial):
             self.handles[id, hold.name].finish(1)
             job.close(hold, status, note, ranks)
 
-    @move(14)
+    @move(11)
     def end_unit(self) -> None:
         id, _, hold = self.one_of(each for each in self._holds() if each[2].running)
-        rank, has_failed = self.one_of(sorted(hold.running)), self.chance(0.15)
-        self.say(f"{hold.name} of job {f58(id)} {'fails' if has_failed else 'passes'} on rank {rank}")
-        (process,) = [p for p in self.nodes.running(id, f"{hold.kind}:{NAME}:{hold.name}") if p.rank == rank]
-        self.nodes.end(process, self.random.choice(FAILURES) if has_failed else Outcome(0))
-        hold.running.remove(rank)
-        hold.ends[rank] = "failed" if has_failed else "passed"
+        processes = self.nodes.running(id, f"{hold.kind}:{NAME}:{hold.name}")
+        for process in self.random.sample(processes, self.random.randint(1, len(processes))):
+            has_failed = self.chance(0.12)
+            self.nodes.end(process, self.random.choice(FAILURES) if has_failed else Outcome(0))
+            hold.running.remove(process.rank)
+            hold.ends[process.rank] = "failed" if has_failed else "passed"
 
     @move(6)
     def finish_tasks(self) -> None:
@@ -162,10 +163,10 @@ class Holds(JobManagerTrial):
         self.ask("job-manager.raise", ids=[id])
         self._jobs[id].fail("cancel", "")
 
-    @move(5)
+    @move(8)
     def pass_time(self) -> None:
         """A prolog that has failed somewhere is stopped, and nodes that have passed their epilogs go."""
-        self.only_if(any(hold.ends for _, _, hold in self._holds()))
+        self.only_if(any(hold.ends and hold.running for _, _, hold in self._holds()))
         self.pass_s(2)
         for job in self._jobs.values():
             job.release_early()
@@ -203,7 +204,7 @@ class Holds(JobManagerTrial):
 
     def _forget_some(self) -> None:
         for _, job, hold in self._holds():
-            if not (hold.is_gate or hold.running or job.raises_in) and hold.is_reported and self.chance(0.15):
+            if not (hold.is_gate or hold.running or job.raises_in) and hold.is_reported and self.chance(0.3):
                 self.say(f"the plugin no longer asks for {hold.name}")
                 job.plan = [each for each in job.plan if each.name != hold.name]
                 return  # Which of two would fail the job is left open.
@@ -231,14 +232,14 @@ class Holds(JobManagerTrial):
 
     @move(3)
     def load(self) -> None:
-        self.only_if(self._is_plain_to_take_up())
+        self.only_if(self._is_plain_to_take_up() and (self._holds() or self._presence != "loaded"))
         self._forget_some()
         self.ask("jobtap.load", source=NAME)
         self._take_up()
 
     @move(4)
     def load_while_a_job_moves(self) -> None:
-        self.only_if(self._presence == "loaded" and self._is_plain_to_take_up())
+        self.only_if(self._jobs and self._presence == "loaded" and self._is_plain_to_take_up())
         self.only_if(not any(job.raises_in for job in self._jobs.values()))
         sent = self.send("jobtap.load", source=NAME)
         for _ in range(self.random.randint(1, 4)):
@@ -259,9 +260,9 @@ class Holds(JobManagerTrial):
         self.ask("jobtap.load", OWNER, "nothing has changed", source=NAME)
         self.is_broken = False
 
-    @move(0.8)
+    @move(1.5)
     def remove(self) -> None:
-        self.only_if(self._presence in ("loaded", "suspended") and self._can_orphan())
+        self.only_if(self._presence in ("loaded", "suspended") and self._holds() and self._can_orphan())
         self.ask("jobtap.remove", name=NAME)
         if self._presence == "loaded":
             self._presence = "removed"
@@ -279,9 +280,10 @@ class Holds(JobManagerTrial):
             if hold.kind != "dependency":
                 job.abandon(hold)
 
-    @move(2.5)
+    @move(3.5)
     def restart_leader(self) -> None:
         is_loaded = self._presence in ("loaded", "suspended")
+        self.only_if(self._holds() or self._presence != "loaded")
         self.only_if(self._is_plain_to_take_up() if is_loaded else self._can_orphan())
         self.is_broken = is_loaded and bool(self._jobs) and self.chance(0.3)
         if is_loaded and not self.is_broken:
@@ -290,7 +292,9 @@ class Holds(JobManagerTrial):
         stale = list(self.handles.values())
         self.handles.clear()
         # A node goes on with a unit that it has begun, though the plugin no longer names its rank.
-        self._narrowed = {(id, h.name): (min(h.running),) for id, _, h in self._holds() if h.running and self.chance(0.4)}
+        self._narrowed = {
+            (id, h.name): (min(h.running),) for id, _, h in self._holds() if h.running and self.chance(0.7)
+        }
         self.restart()
         self.leader.settle()
         self._narrowed, self.others.is_quiesced = {}, False
@@ -381,6 +385,6 @@ class Holds(JobManagerTrial):
 class Gates(Holds):
     """The same, with async callbacks too. They cost more."""
 
-    moves = 60
+    moves = 45
     per_seed = 0.06
     has_gates = True

@@ -49,8 +49,9 @@ class Witness(jobtap.Plugin):
 
 class Loading(JobManagerTrial):
     promise = "I2"
-    moves = 20
+    moves = 18
     per_seed = 0.08
+    sliced = 0.9
     plugins = by_name.NAME, NAME
     foreseen = ("exception",)
 
@@ -70,9 +71,12 @@ class Loading(JobManagerTrial):
     @move(8)
     def submit_jobs(self) -> None:
         self.only_if(len(self.active) < 6)
-        spec = {"job": {"name": self.one_of(["", "epilog", "dependency"])}}
-        urgency, sweep = self.one_of([0, 16, 16, 16, 31]), self.one_of([None, {"max_running": 1}, {"max_running": 2}])
-        ids = self.submit(spec, OWNER, 3 if sweep else 2, urgency=urgency, sweep=sweep)
+        spec = {"job": {"name": self.one_of(["", "", "epilog", "dependency"])}}
+        urgency, sweep = (
+            self.one_of([0, 16, 16, 31]),
+            self.one_of([None, None, None, {"max_running": 1}, {"max_running": 2}]),
+        )
+        ids = self.submit(spec, OWNER, 3 if sweep else 1, urgency=urgency, sweep=sweep)
         self._sweep_of |= dict.fromkeys(ids if sweep else (), ids[0])
 
     @move(4)
@@ -121,7 +125,9 @@ class Loading(JobManagerTrial):
         waiting = self.in_state("SCHED")
         offered, sweeps = [], set[int | None]()
         for job in waiting:
-            if job.priority and (job.id in self.scheduler.waiting or self._sweep_of.get(job.id) not in sweeps):
+            if job.priority and (
+                job.id in self.scheduler.waiting or self._sweep_of.get(job.id) not in sweeps
+            ):
                 offered.append(job.id)
                 sweeps.add(self._sweep_of.get(job.id, 0))
         return [
@@ -143,11 +149,30 @@ class Loading(JobManagerTrial):
         self.expect("a plugin that fails has been asked", self.witnesses[number].asked, due)
         self.expect("a plugin that fails has caused the entries", self.news, {})
 
+    @move(1.5)
+    def suspend_and_mend(self) -> None:
+        waiting = self.in_state("DEPEND", "SCHED")
+        in_line, self.fails_at = len(self.scheduler.waiting), ("job.new", self.one_of(waiting).id)
+        self.restart()
+        self.leader.settle()
+        self.fails_at = None
+        self.expect("the jobs in line while a plugin is suspended are", self.scheduler.waiting, {})
+        self.ask("jobtap.call", OWNER, "is suspended", plugin=NAME, name="any")
+        for job in waiting:
+            why, is_held = self.shown("job-manager.why", id=job.id), job.state == "SCHED" and not job.urgency
+            if not why.startswith("It is held." if is_held else f"It waits for the plugin {NAME}"):
+                self.fail(f"`why` of job {f58(job.id)} is '{why}' while a plugin is suspended")
+        self._number = len(self.witnesses)
+        self.ask("jobtap.load", source=NAME, settings={"number": str(self._number)})
+        self.expect("the number of jobs in line is", len(self.scheduler.waiting), in_line)
+
     def compare(self) -> None:
         told = self.witnesses[self._number].states
         for id, job in self.active.items():
             if told.get(id) not in ("", f"job.state.{job.state.lower()}"):
-                self.fail(f"job {f58(id)} is in state {job.state}, and a plugin has last heard {told.get(id)}")
+                self.fail(
+                    f"job {f58(id)} is in state {job.state}, and a plugin has last heard {told.get(id)}"
+                )
 
     def wind_up(self) -> None:
         self.ask("job-manager.raise")

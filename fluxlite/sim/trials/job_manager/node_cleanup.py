@@ -62,8 +62,8 @@ class Job:
 
 
 class NodeCleanup(JobManagerTrial):
-    moves = 80
-    per_seed = 0.13
+    moves = 70
+    per_seed = 0.11
     plugins = ("stages",)
     foreseen = "release", "free", "prolog-finish"
 
@@ -137,17 +137,20 @@ class NodeCleanup(JobManagerTrial):
     def _processes(self) -> list[Process]:
         return [each for each in self.nodes.running() if each.rank not in self.nodes.away]
 
-    @move(20)
+    @move(14)
     def end_units(self) -> None:
         unclean = {each.rank for each in self._strays()}  # There, the end of another unit counts only later.
         processes = [
             each for each in self._processes() if each.rank not in unclean or each.key.unit == PROLOG
         ]
-        for process in self.random.sample(processes, self.one_of(range(1, len(processes[:2]) + 1))):
+        for process in self.random.sample(processes, self.one_of(range(1, len(processes[:4]) + 1))):
             rank, (id, unit) = process.rank, (process.key.job, process.key.unit)
             has_failed = unit != PROLOG and self.chance(0.25)
             outcome = self.random.choice(FAILURES) if has_failed else Outcome(0, stopped=bool(process.stop))
             self.nodes.end(process, outcome)
+            if id in self._jobs and isinstance(process.work, jobtap.Unit):
+                due = {"FLUX_JOB_USERID": str(GUEST), "FLUX_JOB_RANKS": idset.encode(self._jobs[id].ranks)}
+                self.expect(f"{unit} has the variables", dict(process.work.environment), due)
             if unit in self._owed.get((rank, id), ()):
                 self._owed[rank, id].remove(unit)
                 self._owed = {place: units for place, units in self._owed.items() if units}

@@ -116,8 +116,8 @@ class Nodes:
         return [rank for rank in range(1, len(self.boots)) if rank not in self.away]
 
     @handles
-    def lost_ranks(self, query: Lost) -> list[int]:
-        return sorted(self.lost)
+    def lost_ranks(self, query: Lost) -> list[int] | None:
+        return sorted(self.lost) or None  # As in an instance with no overlay.
 
     @handles
     def ready_ranks_changed(self, message: ReadyRanksChanged) -> None:

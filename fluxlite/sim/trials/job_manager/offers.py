@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any, ClassVar
 
 from fluxlite import jobtap
@@ -41,10 +42,12 @@ class SitePolicy(jobtap.Plugin):
 
     @jobtap.on("job.priority.get")
     def priority(self, job: jobtap.Job) -> int:
+        self.trial.asked.add(job.userid)
         return job.urgency * self.trial.factors[job.userid]
 
     @jobtap.on("job.admit")
     def admit(self, job: jobtap.Job, resources: ResourceSet | None) -> bool:
+        self.trial.asked.add(job.userid)
         return job.userid not in self.trial.barred
 
     @jobtap.on("job.avoid")
@@ -66,6 +69,7 @@ class Job:
         self.is_placed, self.is_reserved = spec["job"]["name"] == "placed", bool(spec["reservation"])
         self.pinned: int | None = None
         self.priority: int | None = None
+        self.stated: dict[str, Any] = {}  # The context of its latest `priority`.
         self.preemptors: dict[int, None] = {}
         self.preempted_at: int | None = None
         self.t_run: float | None = None
@@ -73,15 +77,17 @@ class Job:
 
 class Offers(JobManagerTrial):
     promise = "order"
-    moves = 85
+    moves = 80
     per_seed = 0.16
+    sliced = 0.5
     plugins = "updates", NAME
     foreseen = "alloc", "exception", "urgency", "set-priority"
 
     def prepare(self) -> dict[str, Any]:
         self.factors = dict.fromkeys(USERS, 2)
         self.barred: set[int] = set()
-        self.avoided: dict[int, set[int]] = {userid: set() for userid in USERS}
+        self.avoided: dict[int, set[int]] = {OWNER: set(), GUEST: {1}}
+        self.asked: set[int] = set()  # The users about whose jobs it has been asked.
         self.doomed = 0  # The job that it fails, when it is next asked where that may run.
         self._jobs: dict[int, Job] = {}
         self._loaded = {"priority-default", NAME}
@@ -166,7 +172,7 @@ class Offers(JobManagerTrial):
         )
         kind = choice(["plain"] * 3 + ["placed"] * (NAME in self._loaded) + [*self.others.reservations] * 2)
         spec: dict[str, Any] = {"job": {"name": kind}, "reservation": "ours" * (kind == "ours")}
-        spec |= {"nodes": choice([1, 2]) if kind == "plain" else 1, "duration": choice([0, 9])}
+        spec |= {"nodes": choice([1, 2, 2]) if kind == "plain" else 1, "duration": choice([0, 9])}
         spec |= choice([{}, {}, {"preemptible-after": choice([0, 5])}])
         [id] = self.submit(spec, userid, urgency=urgency)
         self._jobs[id] = Job(self.jobs[id], userid, urgency, spec)
@@ -212,7 +218,7 @@ class Offers(JobManagerTrial):
 
     @move(5)
     def stop_a_job(self) -> None:
-        job, by = self.one_of(self._running()), self.random.choice([0, 7, 7, 8])
+        job, by = self.one_of(self._running()), self.random.choice([0, 7, 7, 8, 8])
         if by:
             self.leader.broker.post(sched.Preempt(job.history.attempts[-1].grant, job.id, by))
             self.due(job.id, "exception", type="preempt")
@@ -228,7 +234,7 @@ class Offers(JobManagerTrial):
     def _whom(self) -> tuple[int, int | None]:
         """The user of whom its word changes, and whom it names."""
         self.only_if(NAME in self._loaded)
-        userid = self.random.choice(USERS)
+        userid, self.asked = self.one_of(job.userid for job in self._waiting()), set()
         return userid, self.random.choice([userid, None])
 
     @move(3)
@@ -238,7 +244,7 @@ class Offers(JobManagerTrial):
         self.instance.reprioritize(named)
         for job in self._waiting():
             self._prioritize(job)
-        self._rest()
+        self._rest(named)
 
     def _change_word(self, userid: int) -> None:
         if self.chance(0.3) or userid in self.barred:
@@ -255,7 +261,8 @@ class Offers(JobManagerTrial):
             self.leader.broker.turn()
             self._change_word(other := OWNER + GUEST - userid)
             self.instance.reconsider(other)
-        self._rest()
+            named = None
+        self._rest(named)
 
     @move(2)
     def fail_when_asked(self) -> None:
@@ -268,10 +275,11 @@ class Offers(JobManagerTrial):
         self.due(id, "exception", type="site")
         del self._jobs[id]
 
-    def _rest(self) -> None:
-        """Or the plugin would be taken for one in a loop."""
+    def _rest(self, named: int | None) -> None:
         self.look()
-        self.pass_s(0.125)
+        if named is not None:
+            self.expect("the other users of whom a plugin is asked are", self.asked - {named}, set())
+        self.pass_s(0.125)  # Or the plugin would be taken for one in a loop.
 
     # What has every job asked again
 
@@ -381,17 +389,19 @@ class Offers(JobManagerTrial):
             self.due(job.id, "exception", type="alloc", note="never")
             del self._jobs[job.id]
 
-    @move(3)
+    @move(5)
     def deny_for_a_lost_node(self) -> None:
         """A job that would fit but for the plugin's word waits."""
         self.only_if(self.scheduler.size == NODES)
-        self.only_if(any(self._avoided(self._jobs[id]) for id in self.scheduler.waiting))
+        waiting, allowed = self.scheduler.waiting, self.scheduler.allowed
+        denied = [
+            each for each in waiting.values() if allowed(each.shape)[each.shape.nnodes - 1] == NODES - 1
+        ]
+        self.only_if(denied)
         self.scheduler.size -= 1
         self.others.change_cluster()
-        for request in list(self.scheduler.waiting.values()):
-            if len(self.scheduler.allowed(request.shape)) < request.shape.nnodes:
-                del self.scheduler.waiting[request.job]
-                self.leader.broker.post(sched.Deny(request, "never"))
+        for request in denied:
+            self.leader.broker.post(sched.Deny(waiting.pop(request.job), "never"))
 
     def compare(self) -> None:
         for job in self._waiting():
@@ -401,6 +411,11 @@ class Offers(JobManagerTrial):
             name, due, request = f"job {f58(job.id)}", self._request(job), self.scheduler.waiting.get(job.id)
             priority = job.history.priority if job.history.state == "SCHED" else None
             self.expect(f"{name} has the priority", priority, job.priority)
+            if any(
+                a == b for a, b in pairwise([job.stated, *self.said(job.id, "priority")])
+            ) and not self.said(job.id, "requeue"):
+                self.fail(f"{name} is given the same priority again")
+            job.stated = {"priority": priority}
             allowed = request and self.scheduler.allowed(request.shape)
             found = request and (request.priority, allowed, request.duration, request.terms)
             self.expect(f"{name} asks for", found, due)

@@ -44,7 +44,7 @@ class Counter(jobtap.Plugin):
 
 class PluginCalls(JobManagerTrial):
     promise = "I7"
-    moves = 30
+    moves = 25
     per_seed = 0.07
     plugins = (NAME,)
 

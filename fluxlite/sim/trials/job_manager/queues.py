@@ -12,6 +12,7 @@ from fluxlite.sim.eventlogs.history import History
 from fluxlite.sim.trials.job_manager import by_name
 from fluxlite.sim.trials.job_manager.base import GUEST, PENDING, JobManagerTrial, first_of
 from fluxlite.sim.trials.job_manager.leader import Sent
+from fluxlite.sim.trials.job_manager.neighbours import IN_LINE
 from fluxlite.sim.trials.trial import move
 
 QUEUES: dict[str, Any] = {
@@ -42,8 +43,11 @@ class Queues(JobManagerTrial):
         self.offer(by_name.NAME, by_name.ByName)
         return self._draw_config()
 
+    def start(self) -> None:
+        self.scheduler.is_prompt = False
+
     def _draw_config(self) -> dict[str, Any]:
-        names = [name for name in QUEUES if self.chance(0.7)] if self.chance(0.85) else []
+        names = [name for name in QUEUES if self.chance(0.6)] if self.chance(0.85) else []
         self._names, self._default = names or [""], self.random.choice([None, *names])
         self._stops_on_restart = self.chance(0.5)
         return {
@@ -54,7 +58,7 @@ class Queues(JobManagerTrial):
             "job-manager": {"stop-queues-on-restart": self._stops_on_restart},
         }
 
-    @move(3)
+    @move(4)
     def reconfigure(self) -> None:
         self.configure(self._draw_config())
 
@@ -103,7 +107,7 @@ class Queues(JobManagerTrial):
     @move(10)
     def submit_job(self) -> None:
         self.only_if(len(self.active) < 5)
-        asked, limit_s = self.one_of(["", "short", *self._names * 3]), self.one_of([0, 8, 20])
+        asked, limit_s = self.one_of(["", "short", "short", *self._names * 3]), self.one_of([0, 8, 20])
         queue = asked or self._default or ""
         spec = {"queue": asked, "duration": limit_s, "job": {"name": self.one_of(["plain", "epilog"])}}
         limit_s = limit_s or 5 * (queue == "short")
@@ -111,7 +115,7 @@ class Queues(JobManagerTrial):
             self._queue_of[id], self._limit_of[id] = queue, limit_s
             self.expect("a job's time limit is", self.view(id).duration, limit_s)
 
-    @move(4)
+    @move(6)
     def update_job(self) -> None:
         """The owner may let a job past the limit on its time, but not move it there."""
         job, userid = self.one_of(self.in_state(*PENDING)), self.random.choice([OWNER, GUEST])
@@ -132,9 +136,11 @@ class Queues(JobManagerTrial):
             self._queue_of[job.id], self._limit_of[job.id] = queue, limit_s
 
     @move(12)
-    def end_job(self) -> None:
+    def advance_job(self) -> None:
         job = self.one_of(self.active.values())
-        if job.state == "RUN":
+        if job.id in self.scheduler.waiting:
+            self.leader.broker.post(self.scheduler.decide(self.scheduler.waiting[job.id]))
+        elif job.state == "RUN":
             self.end_tasks(job.id)
         elif job.state == "CLEANUP":
             self.holds[job.id].finish()
@@ -159,7 +165,7 @@ class Queues(JobManagerTrial):
     @move(1.5)
     def shut_down(self) -> None:
         self.only_if(self._shutdown is None and self.in_state("RUN", "CLEANUP"))
-        self._shutdown = Quiesce(keep_jobs=self.chance(0.3))
+        self._shutdown = Quiesce(keep_jobs=self.chance(0.4))
         self.leader.broker.post(self._shutdown)
         for job in () if self._shutdown.keep_jobs else self.in_state("RUN"):
             self.due(job.id, "exception", type="cancel", note="the instance was shut down")
@@ -212,11 +218,11 @@ class Queues(JobManagerTrial):
         }
 
     def compare(self) -> None:
-        for job in self.active.values():
-            if job.state == "SCHED":
-                self.expect_why(job.id, self._why(job) or "It runs.", GUEST)
-            elif self.said(job.id, "alloc") and self._why(job):
-                self.fail(f"job {f58(job.id)} has started. {self._why(job)}")
+        obstacles = {job.id: self._why(job) for job in self.in_state("SCHED")}
+        in_line = {id for id, obstacle in obstacles.items() if not obstacle}
+        self.expect("the jobs in line are", self.scheduler.waiting.keys(), in_line)
+        for id, obstacle in obstacles.items():
+            self.expect_why(id, obstacle or IN_LINE, GUEST)
         self.expect("the queues are", self.shown("queue.status", GUEST), list(map(self._status, self._names)))
         for topic, names, sent in self._waits:
             active, running = (

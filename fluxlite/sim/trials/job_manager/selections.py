@@ -18,8 +18,9 @@ Selection = dict[str, Any]
 
 
 class Selections(JobManagerTrial):
-    moves = 40
+    moves = 36
     per_seed = 0.11
+    sliced = 0.9
     plugins = "updates", by_name.NAME
     foreseen = ("exception",)
 
@@ -39,7 +40,7 @@ class Selections(JobManagerTrial):
     @move(20)
     def submit_jobs(self) -> None:
         self.only_if(len(self.active) < 6)
-        for _ in range(2):
+        for _ in range(3):
             self._submit(self.random.choice([0, 16, 16, 16]))
 
     def _submit(self, urgency: int) -> None:
@@ -130,7 +131,7 @@ class Selections(JobManagerTrial):
         is_first = not fatal or (kind == "cancel" and kind not in fatal)
         return len(had) < MOST_EXCEPTIONS or (is_first and not severity)
 
-    @move(12)
+    @move(8)
     def raise_exceptions(self) -> None:
         self.only_if(self.active)
         userid, is_dry, note = self.one_of([OWNER, OWNER, *USERS]), self.chance(0.15), self.token()
@@ -146,10 +147,15 @@ class Selections(JobManagerTrial):
     @move(9)
     def cancel_while_jobs_move(self) -> None:
         """It holds from the moment that it is recorded, for the jobs as they were then."""
-        self.only_if(len(self.active) > 2 and all(self._has_room(j, "", 1) for j in self.active.values()))
+        self.only_if(len(self.active) > 2)
         userid, note = self.one_of([OWNER, OWNER, GUEST]), self.token()
-        selection = self._draw(userid)
+        selection = (
+            self._draw(userid)
+            if self.chance(0.5)
+            else {"states": self.one_of([["RUN"], PENDING, STATES[1:]])}
+        )
         jobs, _ = self._select(userid, selection)
+        self.only_if(jobs and all(self._has_room(job, "", 1) for job in jobs))
         for job in jobs:
             self.due(job.id, "exception", type="cancel", note=note)
         others = [job for job in self.active.values() if job not in jobs]
@@ -158,7 +164,7 @@ class Selections(JobManagerTrial):
         self.send("job-manager.raise", dry_run=True)
         self.leader.broker.turn()
         self.read()
-        for job in self.some_of(self.active.values()):
+        for job in [each for each in self.active.values() if self.chance(0.7)]:
             if job.state in PENDING and job in jobs and self.chance(0.4):
                 queue = "b" if self._queue_of[job.id] == "a" else "a"
                 self.send("job-manager.update", id=job.id, changes={"attributes.system.queue": queue})
@@ -174,6 +180,17 @@ class Selections(JobManagerTrial):
             self.leader.start()
         if self.chance(0.5):
             self._submit(16)
+
+    @move(1.5)
+    def raise_too_many(self) -> None:
+        job = self.one_of(each for each in self.in_state("RUN") if "epilog" in self.view(each.id).name)
+        for kind, severity in [("other", 1)] * (MOST_EXCEPTIONS + 1) + [("other", 0), ("cancel", 0)] * 2:
+            has_room, note = self._has_room(job, kind, severity), self.token()
+            result = self.ask("job-manager.raise", ids=[job.id], type=kind, severity=severity, note=note)
+            self._expect_affected(result, [job] * has_room, [])
+            self.read()
+            if has_room:
+                self.due(job.id, "exception", note=note)
 
     @move(2)
     def cancel_again(self) -> None:

@@ -17,8 +17,8 @@ class SingletonsAndTimes(JobManagerTrial):
     """Every job is held, so it stays until it is cancelled."""
 
     promise = "order"
-    moves = 60
-    per_seed = 0.06
+    moves = 55
+    per_seed = 0.05
     plugins = "updates", "dependency-singleton", "begin-time"
 
     def prepare(self) -> dict[str, Any]:

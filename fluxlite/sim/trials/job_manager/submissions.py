@@ -14,7 +14,7 @@ from fluxlite.sim.trials.job_manager.base import DENIED, GUEST, JobManagerTrial,
 from fluxlite.sim.trials.job_manager.neighbours import TOO_BIG, mask
 from fluxlite.sim.trials.trial import move
 
-MOST_ACTIVE, MOST_OF_A_GUEST, MOST_DEPENDENCIES = 9, 5, 4
+MOST_ACTIVE, MOST_OF_A_GUEST, MOST_DEPENDENCIES = 7, 3, 4
 MOST_BYTES, MOST_VALUES, MOST_DEPTH = 4096, 300, 12
 FLAGS = {"debug": 2, "waitable": 4, "novalidate": 8}
 DEFAULT_S = 77
@@ -91,8 +91,9 @@ class Point(NamedTuple):
 
 class Submissions(JobManagerTrial):
     promise = "I2"
-    moves = 28
-    per_seed = 0.14
+    moves = 26
+    per_seed = 0.1
+    sliced = 0.5
     plugins = ("judge",)
 
     def prepare(self) -> dict[str, Any]:
@@ -162,7 +163,7 @@ class Submissions(JobManagerTrial):
     @move(20)
     def submit_points(self) -> None:
         self.only_if(len(self.active) < MOST_ACTIVE or self.chance(0.2))
-        userid, is_bulky = self.random.choice([OWNER, GUEST]), self.chance(0.2)
+        userid, is_bulky = self.random.choice([OWNER, OWNER, GUEST]), self.chance(0.2)
         points, flags = self._draw_points(is_bulky), self.some_of(list(FLAGS)[: 3 if userid == OWNER else 2])
         refusals = [self._refusal(points[: count + 1], userid, flags) for count in range(len(points))]
         taken = next((count for count, (words, _) in enumerate(refusals) if words), len(points))
@@ -205,6 +206,26 @@ class Submissions(JobManagerTrial):
         )
         self.expect(f"the milliseconds in the id {f58(id)} are", id >> 24, (self.now - self._began) * 1000)
 
+    @move(0.6)
+    def submit_among_good_ones(self) -> None:
+        """A sweep's jobspecs are checked by their likeness to the first, which must miss nothing."""
+        self.only_if(len(self.active) < MOST_ACTIVE - 1)
+        good = jobspec(["true"], duration=1)
+        others = [
+            (good.replace(b'["true"]', json.dumps(each).encode()), words) for each, words in COMMANDS if words
+        ]
+        others += [
+            (good.replace(b'"version":1', b'"version":2'), "version"),
+            (good.replace(b":1}}}", b":[]}}"), "invalid"),
+        ]
+        for text, words in others:
+            body = {"token": self.token(), "jobs": [(0, 2, None), (1, 2, None)], "urgency": 0}
+            result = self.ask("job-manager.submit", OWNER, "", b"\n".join([good, text, b"{}"]), **body)
+            if len(result["ids"]) != 1 or words not in result["refusal"]:
+                self.fail(f"a submission that is due the refusal '{words}' after 1 has {result}")
+            self.ask("job-manager.raise", ids=result["ids"])
+        self.heard = []
+
     @move(3)
     def submit_wrongly(self) -> None:
         plain, deep = jobspec(["true"]), json.loads("[" * MOST_DEPTH + "]" * MOST_DEPTH)
@@ -239,7 +260,7 @@ class Submissions(JobManagerTrial):
 
     @move(4)
     def cancel_some(self) -> None:
-        self.only_if(len(self.active) > 4)
+        self.only_if(len(self.active) > 3)
         self.ask("job-manager.raise", ids=list(self.active)[: self.random.choice([2, MOST_ACTIVE])])
         self.pass_s(0.5)
 

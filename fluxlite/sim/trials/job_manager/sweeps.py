@@ -1,6 +1,5 @@
 """Sweeps: how they are submitted, limited, cancelled, resubmitted, awaited and shown."""
 
-from itertools import pairwise
 from typing import Any
 
 from fluxlite.broker.virtual import OWNER
@@ -70,13 +69,14 @@ class SweepsAndJobs(JobManagerTrial):
         return ids
 
     def a_sweep(self) -> SweepRecord:
-        return self.one_of(list(self.sweeps.values())[-MOST_SWEEPS:])
+        latest = list(self.sweeps.values())[-MOST_SWEEPS:]
+        return self.one_of(latest + [each for each in latest if not each.has_ended] * 3)
 
     def begin(
         self, userid: int, spec: dict[str, Any], size: int, refusal: str = "", taken: int = 0
     ) -> list[int]:
         self.only_if(sum(not each.has_ended for each in self.sweeps.values()) < MOST_SWEEPS - 1)
-        limit, more = self.random.choice([0, 1, 1, 2]), self.chance(0.3)
+        limit, more = self.random.choice([0, 1, 1, 2]), self.chance(0.4)
         return self.send_part(
             None, userid, spec, [*range(size)], refusal, taken, max_running=limit, more=more
         )
@@ -107,9 +107,9 @@ class SweepsAndJobs(JobManagerTrial):
             sweep.is_whole, sweep.t_inactive = True, 0.0
         sweep.open_until = 0.0
 
-    @move(3)
+    @move(5)
     def limit_a_sweep(self) -> None:
-        sweep, limit = self.a_sweep(), self.random.choice([0, 1, 1, 2, 3])
+        sweep, limit = self.a_sweep(), self.random.choice([0, 0, 1, 1, 2, 3])
         self.ask("sweep.limit", sweep.userid, id=self.one_of(sweep.jobs).id, max_running=limit)
         sweep.limit = limit
 
@@ -130,7 +130,9 @@ class SweepsAndJobs(JobManagerTrial):
         first, *others = sorted(job.id for job in sweep.jobs)
         self.ask("job-manager.purge", ids=[first])
         if others:
-            self.expect("a sweep is, by its purged job,", self.shown("sweep.status", id=first), sweep.status())
+            self.expect(
+                "a sweep is, by its purged job,", self.shown("sweep.status", id=first), sweep.status()
+            )
             self.ask("job-manager.purge", ids=others)
         self.ask("sweep.status", OWNER, "does not exist", id=sweep.id)
         del self.sweeps[sweep.id]
@@ -183,8 +185,9 @@ class SweepsAndJobs(JobManagerTrial):
 
 
 class Sweeps(SweepsAndJobs):
-    moves = 80
+    moves = 65
     per_seed = 0.13
+    sliced = 0.6
 
     def prepare(self) -> dict[str, Any]:
         self._waits: list[tuple[SweepRecord, Sent]] = []
@@ -195,30 +198,35 @@ class Sweeps(SweepsAndJobs):
     @move(6)
     def begin_sweep(self) -> None:
         userid = self.random.choice([OWNER, GUEST])
-        self.begin(userid, self.options(userid), self.random.randint(1, 5))
+        for id in self.begin(userid, self.options(userid), self.random.randint(2, 5))[:1]:
+            self._waits.append((self.sweeps[id], self.send("sweep.wait", userid, id=id)))
 
     @move(4)
     def go_on(self) -> None:
-        sweep, size = self.a_sweep(), self.random.randint(1, 3)
-        self.only_if(not sweep.is_whole or self.chance(0.3))
-        last, userid = max(sweep.points), sweep.userid if self.chance(0.9) else OWNER + GUEST - sweep.userid
-        given = self.random.choice([[], [], [last + 1 + 2 * each for each in range(size)], [last, last + 1]])
-        given = self.random.choice([[last + 1, last + 1], [2**63 - 1]]) if self.chance(0.15) else given
-        given = given if max(given, default=0) < 2**63 else []
-        indices = given[:size] if self.chance(0.9) and given else given
-        size = len(indices) if indices and self.chance(0.9) else size
-        refusals = {
-            DENIED: userid != sweep.userid,
-            "has been cancelled": sweep.last_cancelled,
-            "has all its points": sweep.is_whole,
-            "needs an index": indices and len(indices) != size,
-            "must ascend": any(a >= b for a, b in pairwise([last, *indices])),
-            "must be below": max(indices, default=last + size) >= 2**63,
-        }
-        refusal = first_of(refusals)
-        due = [*range(last + 1, last + 1 + size)] if refusal or not indices else indices
-        part = {"indices": indices} if indices else {}
-        self._send(sweep, userid, due, refusal, more=self.chance(0.4), **part)
+        sweep, size = (
+            self.one_of(each for each in self.sweeps.values() if not each.is_whole),
+            self.random.randint(1, 3),
+        )
+        last = max(sweep.points)
+        given = self.random.choice([[], [last + 2 + 2 * each for each in range(size)], [2**63 - 1]])
+        given = given if max(given, default=0) < 2**63 and last < 2**63 - 1 else []
+        points = given or [*range(last + 1, last + 1 + size)]
+        refusal = first_of({"has been cancelled": sweep.last_cancelled, "must be below": points[-1] >= 2**63})
+        self._send(sweep, sweep.userid, points, refusal, indices=given, more=self.chance(0.6))
+
+    @move(1.5)
+    def go_on_wrongly(self) -> None:
+        sweep = self.one_of(each for each in self.sweeps.values() if not each.last_cancelled)
+        userid, last = sweep.userid, max(sweep.points)
+        self._send(sweep, OWNER + GUEST - userid, [0], DENIED)
+        if sweep.is_whole:
+            self._send(sweep, userid, [0], "has all its points")
+        elif last == 2**63 - 1:
+            self._send(sweep, userid, [0], "must be below")
+        else:
+            self._send(sweep, userid, [0, 0], "needs an index", indices=[last + 1])
+            for indices in [last, last + 1], [last + 1, last + 1]:
+                self._send(sweep, userid, indices, "must ascend", indices=indices)
 
     def _send(self, sweep: SweepRecord, userid: int, points: list[int], refusal: str, **part: Any) -> None:
         self.send_part(sweep, userid, self.options(userid), points, refusal, 0, **part)
@@ -235,23 +243,31 @@ class Sweeps(SweepsAndJobs):
         for id in self.random.sample(list(wrong), min(len(wrong), 3)):
             self._send(sweep, sweep.userid, [0], wrong[id], replaces=[id])
 
-    @move(1.5)
+    @move(2.5)
     def cancel(self) -> None:
-        sweep, userid = self.a_sweep(), self.random.choice([OWNER, GUEST, OTHER_GUEST])
+        sweep, userid = self.a_sweep(), self.random.choice([OWNER, OWNER, GUEST, OTHER_GUEST])
         if userid not in (OWNER, sweep.userid):
             topic = self.random.choice(["cancel", "close", "wait", "unfinished"])
             self.ask(f"sweep.{topic}", userid, DENIED, id=sweep.id)
             return
         active = [job for job in sweep.latest if job.state != "INACTIVE"]
-        self.expect("a cancel counts", self.ask("sweep.cancel", userid, id=sweep.id, note="no"), len(active))
+        sent = self.send("sweep.cancel", userid, id=sweep.id, note="no")
+        self.leader.broker.turn()
+        self.expect("a cancel counts", sent.result, len(active))
+        if self.chance(0.4) and not sweep.has_ended:
+            self._waits.clear()
+            self.restart_all()
+        self.scheduler.grant_all()
+        self.leader.settle()
         if not sweep.has_ended:
             sweep.last_cancelled, sweep.open_until = max(job.id for job in sweep.jobs), 0.0
         self.read()
         cancel = {"type": "cancel", "severity": 0, "note": "no", "userid": userid}
         for job in active:
             self.expect("a cancelled job has", self.said(job.id, "exception"), [cancel])
+        self._list_unfinished(sweep, 0)
 
-    @move(4)
+    @move(3)
     def stall_or_resume_scheduler(self) -> None:
         self.scheduler.is_prompt ^= True
         if self.scheduler.is_prompt:
@@ -300,9 +316,11 @@ class Sweeps(SweepsAndJobs):
             statuses = [each.status() for each in page if userid in (None, each.userid)]
             self.expect("a page of sweeps is", shown, {"sweeps": statuses, "cursor": cursor})
 
-    @move(4)
+    @move(2.5)
     def list_unfinished(self) -> None:
-        sweep, first = self.a_sweep(), self.random.choice([0, 0, 1])
+        self._list_unfinished(self.a_sweep(), self.random.choice([0, 0, 1]))
+
+    def _list_unfinished(self, sweep: SweepRecord, first: int) -> None:
         if sweep.userid != OWNER and self.chance(0.3):
             self.ask("sweep.unfinished", OWNER, DENIED, id=sweep.id)
         if sweep.open_until and not first:

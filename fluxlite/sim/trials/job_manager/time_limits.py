@@ -47,7 +47,7 @@ def _stored(time: float) -> float:
 
 
 class TimeLimits(JobManagerTrial):
-    moves = 70
+    moves = 62
     per_seed = 0.14
     plugins = "updates", by_name.NAME
     foreseen = "resource-update", "start", "finish", "exception"
@@ -102,7 +102,9 @@ class TimeLimits(JobManagerTrial):
         [id] = self.submit(spec, GUEST)
         grant = self.scheduler.decide(self.scheduler.waiting[id])
         is_late = self.chance(0.25) and self._next_end() >= self.now + 2 and not is_reserved
-        is_late &= not any(self.now < each.start <= self.now + 2 for each in self.others.reservations.values())
+        is_late &= not any(
+            self.now < each.start <= self.now + 2 for each in self.others.reservations.values()
+        )
         self.pass_s(2 * is_late)  # As when the clock is stepped.
         self.leader.broker.post(grant)
         job = self._jobs[id] = Job(id, limit_s, run_s, is_reserved, self.now)
