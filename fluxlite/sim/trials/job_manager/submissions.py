@@ -19,16 +19,17 @@ MOST_BYTES, MOST_VALUES, MOST_DEPTH = 4096, 300, 12
 FLAGS = {"debug": 2, "waitable": 4, "novalidate": 8}
 DEFAULT_S = 77
 LONG_NAME = "n" * 1025
+GOOD_COMMANDS = ["true"], ["true", ""], ["/bin/false", "x"], ["sh", "-c", "é"], "one"
+GOOD_SYSTEMS: list[Any] = [{}, {"job": {"name": "given"}}, {"duration": 5, "bank": "own"}, {"job": {}}]
+# Each with the words of its refusal.
 COMMANDS: list[tuple[object, str]] = [
-    *[(command, "") for command in (["true"], ["true", ""], ["/bin/false", "x"], ["sh", "-c", "é"], "one")]
-    * 4,
+    *[(command, "") for command in GOOD_COMMANDS * 4],
     *[(command, "command") for command in ([], ["", "x"], ["true", "\0"], ["true", 1])],
     (["true", "x" * MOST_BYTES], "(see limits.jobspec-size"),
     ([LONG_NAME], ""),
 ]
 SYSTEMS: list[tuple[Any, str]] = [
-    *[({}, ""), ({"job": {"name": "given"}}, ""), ({"duration": 5, "bank": "own"}, ""), ({"job": {}}, "")]
-    * 3,
+    *[(system, "") for system in GOOD_SYSTEMS * 3],
     *[({"dependencies": [{"scheme": "hold", "value": each} for each in "ab"]}, "")] * 4,
     ({"alloc-bypass": {}}, "no plugin that honours it"),
     ({"notify": "end"}, "needs the plugin notify"),
