@@ -313,7 +313,10 @@ def _parse(stored: bytes) -> Any:
 
 def _row(job: Job, entries: str, ended: int) -> tuple[object, ...]:
     summary, allocation = job.summary, job.allocation
-    details = _details(job) if job.faults or job.holds or job.memo or summary.bank or summary.project else ""
+    if job.faults or job.holds or job.memo:
+        details = _details(job)
+    else:
+        details = _labels(summary.bank, summary.project) if summary.bank or summary.project else ""
     # fmt: off
     row = (
         job.id, entries, job.checksum, job.state, summary.name, summary.queue, summary.ntasks,
@@ -338,7 +341,5 @@ def _labels(bank: str, project: str) -> str:
 
 def _details(job: Job) -> str:
     bank, project = job.summary.bank, job.summary.project
-    if not (job.faults or job.holds or job.memo):
-        return _labels(bank, project)
     dependencies = [key.name for key in job.holds_open("dependency")]
     return msgspec.json.encode(Details(job.fault, dependencies, job.memo or {}, bank, project)).decode()

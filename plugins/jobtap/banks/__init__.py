@@ -89,8 +89,9 @@ class Banks(Plugin):
 
     def enter(self, id: int, line: Line | None) -> None:
         self.places[id] = None if line is None else Place(line)
-        for active in () if line is None else line.account.active:
-            active.count += 1
+        if line is not None:
+            for active in line.account.active:
+                active.count += 1
 
     @on("job.new")
     def introduce(self, job: Job) -> None:
