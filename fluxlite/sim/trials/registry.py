@@ -10,10 +10,10 @@ import msgspec
 from fluxlite.sim.eventlogs.history import Violation
 from fluxlite.sim.trials.job_manager.registry import JOB_MANAGER
 from fluxlite.sim.trials.nodes.registry import NODES
-from fluxlite.sim.trials.scheduler.kinds import Backfill, Placement, Preemption
+from fluxlite.sim.trials.scheduler.kinds import Backfill, Placement, Preemption, Stream
 from fluxlite.sim.trials.trial import Broken, Note, Trial
 
-SCHEDULERS: tuple[type[Trial], ...] = (Placement, Backfill, Preemption)
+SCHEDULERS: tuple[type[Trial], ...] = (Placement, Stream, Backfill, Preemption)
 
 AREAS = SCHEDULERS, JOB_MANAGER, NODES  # They take turns.
 TRIALS = {kind.__name__: kind for area in AREAS for kind in area}

@@ -28,6 +28,7 @@ MATCHES = {
     "policy=high": Match("spread", high=True),
     str(Path(__file__).with_name("site_match.py")): Match("site"),
 }
+USUAL_DEPTHS = {"QUEUE_DEPTH": 6, "CONSERVATIVE_QUEUE_DEPTH": 5, "RESERVATION_DEPTH": 3}  # In a trial.
 _MATCH_WEIGHTS = 10, 1, 2, 2, 1, 2, 0.5, 0.5, 3, 1.5, 1, 1, 3
 
 
@@ -35,7 +36,10 @@ def nodes(random: Random, traits: set[str]) -> list[Node]:
     """Up to five, of up to three kinds."""
     kinds: list[Node] = []
     for _ in range(random.choice([1, 2, 2, 3])):
-        nsockets, cores = random.choice([1, 2, 2]), random.choice([1, 2, 3, 3, 4])
+        nsockets, cores = (
+            random.choice([1, 2, 2]),
+            random.choice([1, 2] if "one core" in traits else [1, 2, 3, 3, 4]),
+        )
         gpus = random.choice([0, 1, 2, 2] if kinds else [1, 2]) if "GPUs" in traits else 0
         sockets = tuple(((1 << cores) - 1 << n * cores, (1 << gpus) - 1 << n * gpus) for n in range(nsockets))
         models = {gpu: random.choice([0, 0, 1, 2]) for gpu in range(nsockets * gpus)}
@@ -48,10 +52,10 @@ def shape(random: Random, traits: set[str]) -> Shape:
     def has(trait: str, chance: float) -> bool:
         return trait in traits and random.random() < chance
 
-    if has("small jobs", 0.65):
+    if has("small jobs", 0.6) or has("one core", 0.7):
         return Shape(0, 1, 1)
     nnodes = random.choice([0, 0, 0, 1, 1, 2, 3])
-    gpus, share = random.choice([1, 1, 2]) * has("GPUs", 0.5), 0
+    gpus, share = random.choice([1, 1, 2]) * (has("GPUs", 0.5) or has("GPU jobs", 0.8)), 0
     if gpus and has("GPU parts", 0.6):
         gpus, share = 1, random.choice([250, 300, 500, 500, 750])
     memory, is_per_core = has("memory", 0.5), random.random() < 0.5
@@ -67,7 +71,7 @@ def shape(random: Random, traits: set[str]) -> Shape:
         tuple((name, random.choice([1, 1, 2, 3])) for name in ("disk", "seats") if has("pools", 0.35)),
         share,
         random.choice(list(NAMED)) if gpus and has("GPU parts", 0.2) else "",
-        random.choice([10, 16]) * GIB if gpus and has("GPU parts", 0.12) else 0,
+        random.choice([5, 10, 16]) * GIB if gpus and has("GPU parts", 0.12) else 0,
     )
 
 
@@ -81,15 +85,20 @@ def pool(random: Random, name: str, ranks: range) -> Pool:
     return Pool(None, max(totals), tuple(on_nodes))
 
 
-def configuration(random: Random, site: Site, queues: list[str]) -> Document:
+def configuration(random: Random, site: Site, queues: list[str], traits: set[str]) -> Document:
     """It is put in `site` too."""
     [match] = random.choices(list(MATCHES), _MATCH_WEIGHTS)
-    names = {queue: random.choice(["fcfs", "easy", "easy", "hybrid", "conservative"]) for queue in queues}
-    depth, most_depth = random.choice([2, 4, None, None]), random.choice([3, None, None])
+    some = ["hybrid", "conservative"] if "many plans" in traits else ["fcfs", "easy", "easy", "hybrid"]
+    names = {queue: random.choice(some) for queue in queues}
+    depth, most_depth = random.choice([2, 4, None, None]), random.choice([3, None, None, None])
     planned, most_planned = random.choice([1, 2, 3, None]), random.choice([2, 4, None])
     for queue, name in names.items():
-        looks = min(depth or (32 if name == "conservative" else 256), most_depth or 256)
-        plans = {"easy": 1, "hybrid": min(planned or 64, most_planned or 64)}.get(name, most_planned or 256)
+        usual = "CONSERVATIVE_QUEUE_DEPTH" if name == "conservative" else "QUEUE_DEPTH"
+        looks = min(depth or USUAL_DEPTHS[usual], most_depth or 256)
+        plans = {
+            "easy": 1,
+            "hybrid": min(planned or USUAL_DEPTHS["RESERVATION_DEPTH"], most_planned or 64),
+        }.get(name, most_planned or 256)
         site.policies[queue] = Policy(name, 1, 1) if name == "fcfs" else Policy(name, looks, plans)
     site.match, site.grace_s = MATCHES[match], random.choice([0, 2, 10])
     site.fast_queue = random.choice([None, "debug"])

@@ -1,4 +1,4 @@
-"""Three mixes of traits and moves. Rare meetings hide in an even one."""
+"""Four mixes of traits and moves. Rare meetings hide in an even one."""
 
 from fluxlite.sim.trials.scheduler.moves import SchedulerTrial
 
@@ -6,7 +6,7 @@ from fluxlite.sim.trials.scheduler.moves import SchedulerTrial
 class Placement(SchedulerTrial):
     """Few jobs wait, so most moves end in a grant."""
 
-    moves, per_seed, most_waiting = 50, 1, 3
+    moves, per_seed, most_waiting = 40, 1, 3
     shares = {
         "GPUs": 0.9,
         "GPU parts": 0.55,
@@ -14,15 +14,43 @@ class Placement(SchedulerTrial):
         "pools": 0.45,
         "queues": 0.35,
         "no limits": 0.3,
-        "sched-simple": 0.25,
+        "sched-simple": 0.35,
     }
-    leans = {"submit": 1.3, "end_job": 2, "cancel": 2, "configure": 2, "change_node": 2, "wait": 0.2}
+    leans = {
+        "submit": 1.3,
+        "end_job": 2,
+        "cancel": 2,
+        "configure": 2,
+        "restart": 2,
+        "change_node": 2,
+        "wait": 0.2,
+    }
+
+
+class Stream(SchedulerTrial):
+    """Jobs of one core on a full cluster, for which the scheduler has short cuts."""
+
+    moves, per_seed, most_waiting = 35, 0.6, 7
+    shares = {
+        "one core": 1,
+        "few nodes": 1,
+        "many plans": 0.2,
+        "GPUs": 0.3,
+        "memory": 0.4,
+        "pools": 0.3,
+        "queues": 0.5,
+        "reservations": 0.2,
+        "no limits": 0.5,
+    }
+    leans = {"end_job": 3, "submit": 0.7}
 
 
 class Backfill(SchedulerTrial):
-    moves, per_seed, most_waiting = 50, 1, 8
+    moves, per_seed, most_waiting = 45, 1, 7
     shares = {
-        "GPUs": 0.6,
+        "many plans": 0.55,
+        "GPU jobs": 0.35,
+        "GPUs": 0.35,
         "GPU parts": 0.7,
         "memory": 0.4,
         "pools": 0.45,
@@ -37,10 +65,12 @@ class Backfill(SchedulerTrial):
 
 
 class Preemption(SchedulerTrial):
-    moves, per_seed, most_waiting = 50, 1, 5
+    moves, per_seed, most_waiting = 50, 1, 4
     shares = {
         "preemption": 1,
-        "GPUs": 0.5,
+        "many plans": 0.2,
+        "GPU jobs": 0.25,
+        "GPUs": 0.35,
         "GPU parts": 0.7,
         "memory": 0.25,
         "pools": 0.4,

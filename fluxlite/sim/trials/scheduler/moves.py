@@ -4,6 +4,7 @@ import json
 from contextlib import ExitStack
 from functools import partial
 from math import inf
+from pathlib import Path
 from random import Random
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from fluxlite.broker.virtual import EPOCH
 from fluxlite.errors import Error
+from fluxlite.formats.jobspec import Shape
 from fluxlite.formats.rank_mask import Ranks
 from fluxlite.messages import sched
 from fluxlite.messages.reservations import Reservation, ReservationsChanged
@@ -24,8 +26,14 @@ from fluxlite.sim.trials.trial import Broken, Note, Trial, expect, move
 
 SOON_S = 0.01  # The scheduler has come to rest when it has no timer within this time.
 TROUBLES = "drained (fan)", "drained", "offline", "not ready"
-LIMITS_S = 2, 3, 5, 5, 8, 13, 20, 40, 200, 5000, 100_000
-BAD_MATCHES = "policy=middle", "policy=low high", "/no/such/policy.py"
+LIMITS_S = 2, 3, 5, 5, 8, 13, 20, 40, 60, 3600, 86400
+BAD_MATCHES = (
+    "policy=middle",
+    "policy=low high",
+    "/no/such/policy.py",
+    "frist",
+    str(Path(__file__).with_name("__init__.py")),
+)
 NEEDS = {
     "preemption": ("end_victim", "change_terms"),
     "reservations": ("reserve", "submit_in_reservation"),
@@ -44,6 +52,8 @@ class SchedulerTrial(Trial):
     def __init__(self, random: Random, note: Note | None, at_exit: ExitStack) -> None:
         super().__init__(random, note, at_exit)
         self.traits = traits = {name for name, share in self.shares.items() if self.chance(share)}
+        if "GPU jobs" in traits:
+            traits |= {"GPUs", "GPU parts"}
         for name, factor in self.leans.items():
             self.weights[name] *= factor
         for trait in NEEDS.keys() - traits:
@@ -82,6 +92,8 @@ class SchedulerTrial(Trial):
         many = 1000
         bound("plugins.sched_common.graph.REMEMBERED_SLOTS", many, 2, 0.3)
         bound("plugins.sched_fluxion.planner._FEW_RELEASES", many, 1, 0.7)
+        for name, small in drawing.USUAL_DEPTHS.items():
+            self.shrink(f"plugins.sched_fluxion.queue_policy.{name}", small)
         bound("broker.slices.SLICE_COST", many, 60, "hurry" in self.traits)
         return Bounds(
             jobs_at_once=bound("plugins.sched_common.scheduler.JOBS_AT_ONCE", many, 2, 0.25),
@@ -114,7 +126,7 @@ class SchedulerTrial(Trial):
             unlike = {
                 (each.shape, each.queue): each for each in self.random.sample(site.line(), len(site.waiting))
             }
-            watch.ask(list(unlike.values())[:3], for_estimates=self.chance(0.5))
+            watch.ask([*list(unlike.values())[:2], site.line()[-1]], for_estimates=self.chance(0.6))
 
     # Jobs
 
@@ -128,23 +140,49 @@ class SchedulerTrial(Trial):
             return 0
         return self.random.choice(LIMITS_S[: self.random.choice([6, 8, None])])
 
+    def _draw_job(self) -> tuple[Shape, str]:
+        """Most often one that is not refused."""
+        site = self.site
+        for _ in range(3):
+            shape, queue = drawing.shape(self.random, self.traits), self.random.choice(self.queues)
+            due = refusal(site, shape, queue) or pool_refusal(site, shape, queue)
+            if (found := self.broker.ask(sched.Feasible(shape, queue))) != due:
+                expect("resources", f"the refusal of {shape}", found, due)
+            if not due:
+                break
+        return shape, queue
+
     @move(30)
     def submit(self) -> None:
         site, random = self.site, self.random
-        shape, queue = drawing.shape(random, self.traits), random.choice(self.queues)
-        due = refusal(site, shape, queue) or pool_refusal(site, shape, queue)
-        expect("resources", f"the refusal of {shape}", self.broker.ask(sched.Feasible(shape, queue)), due)
-        if due and self.chance(0.9):
-            return
-        terms, priority = sched.NO_TERMS, random.choice([16, 16, 16, 12, 20])
-        if "preemption" in self.traits and self.chance(0.6):
+        (shape, queue), terms, priority = (
+            self._draw_job(),
+            sched.NO_TERMS,
+            random.choice([16, 16, 16, 12, 20]),
+        )
+        if site.may_preempt and self.chance(0.35 if site.waiting else 0.8):
             terms, priority = (
                 Terms(preemptible_after=random.choice([0, 0, 0, 3])),
                 random.choice([4, 4, 8, 16]),
             )
+        if len(site.waiting) >= self.most_waiting:
+            self.cancel()
         for _ in range(random.choice([1, 1, 2, 3, 8 if shape.ncores == 1 else 1])):
-            if len(site.waiting) < self.most_waiting:
+            if len(site.waiting) < self.most_waiting + 2 * (shape.ncores == 1):
                 self._send(Alloc(len(self.requests) + 1, priority, queue, shape, self._limit(), terms))
+
+    @move(4)
+    def submit_and_ask(self) -> None:
+        """Before the scheduler has had a pass."""
+        site, shape = self.site, Shape(0, 1, 1)
+        if not (site.waiting or site.reservations or self.broker.busy) and site.up == mask(self.ranks):
+            request = Alloc(len(self.requests) + 1, 16, self.queues[0], shape, self._limit())
+            if site.room(shape, site.usable(request), site.load()):
+                self._send(request)
+                self.broker.step()
+                expect(
+                    "shown", "`why`", self.broker.ask(sched.WhyWaiting(request.job)), "It is about to start."
+                )
 
     @move(3)
     def submit_in_reservation(self) -> None:
@@ -168,8 +206,12 @@ class SchedulerTrial(Trial):
     @move(4)
     def update(self) -> None:
         if self.site.waiting:
-            request = self.random.choice(list(self.site.waiting.values()))
-            if self.chance(0.5):
+            claimants = [each for job, each in self.site.waiting.items() if job in self.watch.claims.claims]
+            request = self.random.choice([*self.site.waiting.values(), *claimants * 3])
+            if self.chance(0.2) and not request.terms.reservation:
+                shape, queue = self._draw_job()
+                self._send(replace(request, shape=shape, queue=queue))
+            elif self.chance(0.5):
                 self._send(replace(request, priority=self.random.choice([4, 16, 24])))
             else:
                 self._send(replace(request, duration=self._limit() or 7))
@@ -302,7 +344,8 @@ class SchedulerTrial(Trial):
 
     @move(1.5)
     def lose_or_find_gpu(self) -> None:
-        node = self.site.whole[self.random.choice([*self.ranks, *self.missing])]
+        held = [rank for rank, part in self.site.load() if part == "GPUs"]
+        node = self.site.whole[self.random.choice([*self.ranks, *held, *[*self.missing] * 4])]
         if node.gpus and not self.site.unknown >> node.rank & 1:
             if self.missing.pop(node.rank, None) is None:
                 self.missing[node.rank] = self.random.choice(list(node.gpus))
@@ -359,7 +402,7 @@ class SchedulerTrial(Trial):
 
     def _configure(self) -> None:
         site = self.site
-        self.document = drawing.configuration(self.random, site, self.queues)
+        self.document = drawing.configuration(self.random, site, self.queues, self.traits)
         if site.is_simple:
             site.match, site.policies = Match("fill"), dict.fromkeys(self.queues, Policy("fcfs", 1, 0))
         if self.note:
@@ -373,7 +416,7 @@ class SchedulerTrial(Trial):
     def configure(self) -> None:
         self._configure()
 
-    @move(0.3)
+    @move(0.6)
     def misconfigure(self) -> None:
         bad = [{"sched-fluxion-resource": {"match-policy": name}} for name in BAD_MATCHES]
         bad.append({"sched-fluxion-qmanager": {"queue-policy-per-queue": "debugs:fcfs"}})
@@ -395,7 +438,7 @@ class SchedulerTrial(Trial):
         name = self.random.choice(["sched", "sched", "job-manager", "job-manager", "resource"])
         broker.remove(name)
         if name == "sched":
-            self._load_scheduler(site.is_simple != self.chance(0.15))
+            self._load_scheduler(self.chance(0.7 if "sched-simple" in self.traits else 0.15))
         elif name == "job-manager":
             while broker.step() and self.watch.scheduler.holdings:
                 pass

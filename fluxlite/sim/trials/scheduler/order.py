@@ -215,7 +215,7 @@ class Order:
             found = {rank: group.cores for group in given.groups for rank in ids(group.ranks)}, load_of(given)
             if found == due:
                 break
-        expect("resources", f"the cores and the load of job {request.job}, {shape}", found, due)
+        expect("resources", f"the cores and the load of job {request.job}", found, due)
         units = [
             Units(pool, amount, total, ranks & given.ranks)
             for pool, amount in shape.pools

@@ -33,6 +33,7 @@ class Watch:
         self.books = Bookkeeping(site)
         self.is_hurried = False  # Something has happened before the scheduler came to rest.
         self._has_granted = False  # In this step.
+        self._checked_at: float | None = None  # None if there has been a step since.
         self.scheduler: Any = None
         self.broker = WatchedBroker(self._posted, note, hosts=[f"n{node.rank}" for node in site.whole])
         self.broker.load("reservations", partial(neighbours.Reservations, site=site))
@@ -107,7 +108,7 @@ class Watch:
         self._look()
         for claim in self.claims.take_new():
             self._check_claim(claim, before)
-        self._has_granted = False
+        self._has_granted, self._checked_at = False, None
         if not order.is_remembered():
             line = site.line()
             behind = line[max(line.index(site.waiting[job]) for job in order.starts) + 1 :]
@@ -127,7 +128,10 @@ class Watch:
 
     def check_at_rest(self, thoroughly: bool) -> None:
         site = self._site
+        if self._checked_at == self.broker.runtime.clock:
+            return
         self._look()
+        self._checked_at = site.now
         self.books.check(self.scheduler)
         for request in site.waiting.values():
             if not site.is_possible(request) and not is_satisfiable(site, request.shape, request.queue):
