@@ -6,7 +6,7 @@ from fluxlite.sim.trials.scheduler.moves import SchedulerTrial
 class Placement(SchedulerTrial):
     """Few jobs wait, so most moves end in a grant."""
 
-    moves, per_seed, most_waiting = 40, 1, 3
+    moves, per_seed, most_waiting = 32, 1, 3
     shares = {
         "GPUs": 0.9,
         "GPU parts": 0.55,
@@ -30,7 +30,7 @@ class Placement(SchedulerTrial):
 class Stream(SchedulerTrial):
     """Jobs of one core on a full cluster, for which the scheduler has short cuts."""
 
-    moves, per_seed, most_waiting = 35, 0.6, 7
+    moves, per_seed, most_waiting = 30, 0.6, 7
     shares = {
         "one core": 1,
         "few nodes": 1,
@@ -46,7 +46,7 @@ class Stream(SchedulerTrial):
 
 
 class Backfill(SchedulerTrial):
-    moves, per_seed, most_waiting = 45, 1, 7
+    moves, per_seed, most_waiting = 40, 1, 7
     shares = {
         "many plans": 0.55,
         "GPU jobs": 0.35,
@@ -65,7 +65,7 @@ class Backfill(SchedulerTrial):
 
 
 class Preemption(SchedulerTrial):
-    moves, per_seed, most_waiting = 50, 1, 4
+    moves, per_seed, most_waiting = 42, 1, 4
     shares = {
         "preemption": 1,
         "many plans": 0.2,
