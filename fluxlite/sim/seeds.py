@@ -61,7 +61,7 @@ def draw_scenario(seed: int, options: Options) -> Scenario:
     if "fake-resources" in load.merge(options.overrides):
         raise Error("--conf: a seed picks its own nodes, so fake-resources is for --swf alone")
     kinds = [Hardware(random.choice([(4,), (2, 2), (4, 4), (3, 3)])) for _ in range(2)]
-    turn = seed - seed // trials.SEEDS_APART if options.trials else seed
+    turn = seed - seed // trials.SEEDS_APART  # Those that run trials do not use up a turn.
     features = _draw_features(random, FEATURES[turn % len(FEATURES)], options.features)
     scenario = Scenario(
         nodes=tuple(random.choice(kinds) for _ in range(random.choice([1, 2, 2, 3, 3, 4]))),

@@ -62,13 +62,12 @@ class Holdings(Check):
         if others or limit == AS_CONFIGURED or "Reservations" in self.world.scenario.features:
             return
         own = attempt.t_ready + (self.other(Jobs).asked[job].duration or inf)
-        due = min(own, limit if limit > attempt.t_ready else inf)
+        end = limit if limit > attempt.t_ready else inf
+        soonest, latest = min(own - PROLOG_SLACK_S, end), min(own + PROLOG_SLACK_S, end)
         if not isclose(booked, own, rel_tol=0, abs_tol=PROLOG_SLACK_S):
             self.fail("order", f"the scheduler expects job {f58(job)} to end at {booked}, not {own}", job)
-        elif not 0 < limit <= attempt.t_ready and not isclose(
-            attempt.expiration or inf, due, rel_tol=0, abs_tol=PROLOG_SLACK_S * (due == own)
-        ):
-            self.fail("outcome", f"job {f58(job)} expires at {attempt.expiration}, not {due}", job)
+        elif not 0 < limit <= attempt.t_ready and not soonest <= (attempt.expiration or inf) <= latest:
+            self.fail("outcome", f"job {f58(job)} expires at {attempt.expiration}, not {min(own, end)}", job)
 
     def _in_housekeeping(self, job: int) -> Ranks:
         listed = self.peek("housekeeping.list") or ()

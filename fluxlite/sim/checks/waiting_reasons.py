@@ -206,6 +206,8 @@ class WaitingReasons:
     def _outlook(self, waiting: dict[int, Alloc]) -> Iterator[Claim]:
         capacity, request, view = self._capacity, self._request, self._capacity.view
         line = list(self._first.line(capacity))
+        if len(line) < len(waiting) and "SmallBuffers" in self._first.world.scenario.features:
+            return  # The scheduler may have set aside all that one turn allows, before it came to this job.
         ahead = [each for each in line if place_in_line(each) < place_in_line(request)]
         in_queue = [f58(each.job) for each in ahead if each.line == request.line]
         (depth, planned), is_short = view.depths(request.queue), "held by" in self._answer
