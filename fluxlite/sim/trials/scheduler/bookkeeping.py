@@ -109,6 +109,9 @@ class Bookkeeping:
         if site.is_simple:
             return
         self._compare("now", scheduler._graph.free, profile.now)
+        if site.up == (1 << len(site.nodes)) - 1:
+            cores = sum(node.cores - profile.now.get((node.rank, "cores"), 0) for node in site.nodes)
+            expect("I1", "the cores that are free in all", scheduler._graph.free.ncores, cores)
         self._check_ids(scheduler._graph)
         if starts and starts is scheduler._scan.plan.starts:
             for time, free in zip(scheduler._scan.plan.times, scheduler._scan.plan.at_starts, strict=True):

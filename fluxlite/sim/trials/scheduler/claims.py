@@ -192,7 +192,7 @@ class Claims:
         ranks = self._ranks(request, among, ahead)
         candidates = self._candidates(request, ranks)
         is_above = any(site.holdings[job].priority < request.preempts_below for job in self.victims())
-        if not (candidates or is_above):
+        if not is_above and (self.victims() or not candidates):  # It has no right to what those leave over.
             return
         if self._room(request, ranks, load := self._after_claims(), ()):
             if is_above:

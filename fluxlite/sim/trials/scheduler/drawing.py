@@ -52,13 +52,17 @@ def shape(random: Random, traits: set[str]) -> Shape:
     def has(trait: str, chance: float) -> bool:
         return trait in traits and random.random() < chance
 
-    if has("small jobs", 0.6) or has("one core", 0.7):
+    if has("small jobs", 0.6) or has("one core", 0.6):
         return Shape(0, 1, 1)
+    if has("one core", 0.6):
+        size, seats = 3 * GIB * has("memory", 0.6), (("seats", 1),) * has("pools", 0.4)
+        return Shape(0, 1, 1, int(has("GPUs", 0.5)), memory_per_node=size, pools=seats)
     nnodes = random.choice([0, 0, 0, 1, 1, 2, 3])
     gpus, share = random.choice([1, 1, 2]) * (has("GPUs", 0.5) or has("GPU jobs", 0.8)), 0
     if gpus and has("GPU parts", 0.6):
         gpus, share = 1, random.choice([250, 300, 500, 500, 750])
     memory, is_per_core = has("memory", 0.5), random.random() < 0.5
+    pools = [name for name in ("disk", "seats") if has("pools", 0.3) or has("pool jobs", 0.5)]
     return Shape(
         nnodes,
         nnodes * random.choice([1, 1, 2]) or random.choice([1, 1, 1, 2, 3, 4, 7]),
@@ -68,7 +72,7 @@ def shape(random: Random, traits: set[str]) -> Shape:
         random.randint(1, 5) * GIB * (memory and not is_per_core),
         random.randint(1, 2) * GIB * (memory and is_per_core),
         FAST * (random.random() < 0.12),
-        tuple((name, random.choice([1, 1, 2, 3])) for name in ("disk", "seats") if has("pools", 0.35)),
+        tuple((name, random.choice([1, 1, 2, 3])) for name in pools),
         share,
         random.choice(list(NAMED)) if gpus and has("GPU parts", 0.2) else "",
         random.choice([5, 10, 16]) * GIB if gpus and has("GPU parts", 0.12) else 0,
@@ -107,13 +111,18 @@ def configuration(random: Random, site: Site, queues: list[str], traits: set[str
         "queue-params": _given({"queue-depth": depth, "max-queue-depth": most_depth}),
         "policy-params": _given({"reservation-depth": planned, "max-reservation-depth": most_planned}),
     }
+    own = {"debug": {"preemption": {"grace-time": 0}}}  # The longest counts.
     if "debug" in queues:
         manager["queue-policy-per-queue"] = f"debug:{names['debug']}"
     return {
         "sched-fluxion-qmanager": manager,
         "sched-fluxion-resource": {"match-policy": match},
         "policy": {"preemption": {"grace-time": site.grace_s}},
-        "queues": {name: {"requires": ["fast"] * (name == site.fast_queue)} for name in queues if name},
+        "queues": {
+            name: {"requires": ["fast"] * (name == site.fast_queue), "policy": own.get(name, {})}
+            for name in queues
+            if name
+        },
     }
 
 

@@ -52,6 +52,8 @@ class SchedulerTrial(Trial):
     def __init__(self, random: Random, note: Note | None, at_exit: ExitStack) -> None:
         super().__init__(random, note, at_exit)
         self.traits = traits = {name for name, share in self.shares.items() if self.chance(share)}
+        if "pool jobs" in traits:
+            traits.add("pools")
         if "GPU jobs" in traits:
             traits |= {"GPUs", "GPU parts"}
         for name, factor in self.leans.items():
@@ -78,6 +80,8 @@ class SchedulerTrial(Trial):
         self._load_scheduler("sched-simple" in traits)
         if note:
             note(f"{sorted(traits)} {site}")
+        if "reservations" in traits:
+            self.reserve()
         for _ in range(random.choice([0, 3, 5])):
             self.submit()
         self._settle()
@@ -96,7 +100,7 @@ class SchedulerTrial(Trial):
             self.shrink(f"plugins.sched_fluxion.queue_policy.{name}", small)
         bound("broker.slices.SLICE_COST", many, 60, "hurry" in self.traits)
         return Bounds(
-            jobs_at_once=bound("plugins.sched_common.scheduler.JOBS_AT_ONCE", many, 2, 0.25),
+            jobs_at_once=bound("plugins.sched_common.scheduler.JOBS_AT_ONCE", many, 2, 0.3),
             page_keys=bound("plugins.sched_common.backlog._PAGE_KEYS", many, 3, 0.4),
             few=bound("plugins.sched_common.victims.FEW", 8, 2, 0.4),
             batch=bound("plugins.sched_common.victims.BATCH", 64, 2, 0.25),
@@ -117,6 +121,8 @@ class SchedulerTrial(Trial):
         broker.turn()
         if broker.slices and self.chance(0.5):
             watch.is_hurried = True
+            if self.chance(0.25):  # Ids of grants may be used again, in the middle of a search.
+                self._restart_job_manager()
             return
         while broker.timers.next_due <= broker.runtime.clock + SOON_S:
             broker.advance(max(broker.timers.next_due - broker.runtime.clock, 0))
@@ -220,6 +226,7 @@ class SchedulerTrial(Trial):
         site, holding = self.site, self.site.holdings[job]
         if int(holding.resources.ranks) & (ranks or -1) & self._out_of_sync():
             self.watch.books.nodes_changed()
+            self.watch.order.steady.clear()
         self.broker.post(sched.Free(holding.grant, None if ranks is None else Ranks(ranks)))
         if ranks is not None and int(holding.resources.ranks) & ~ranks:
             self.watch.hold(holding, holding.resources.only(Ranks(~ranks)))
@@ -227,8 +234,11 @@ class SchedulerTrial(Trial):
             del site.holdings[job], site.loads[job]
             request = self.requests[job]
             if holding.preemptor and not request.terms.reservation and len(site.waiting) < self.most_waiting:
-                by, at = (*request.terms.preempted_by, holding.preemptor), holding.priority
-                terms = replace(request.terms, preempted_by=by, preempted_at=at if self.chance(0.7) else None)
+                others = self.random.sample(
+                    list(site.holdings), len(site.holdings) // 2
+                )  # In earlier attempts.
+                by, at = (*others, holding.preemptor), holding.priority
+                terms = replace(request.terms, preempted_by=by, preempted_at=at if self.chance(0.4) else None)
                 self._send(
                     replace(request, terms=terms, priority=request.priority + self.random.choice([0, 20]))
                 )
@@ -377,12 +387,15 @@ class SchedulerTrial(Trial):
                 self._withdraw(request.job)
         self.broker.post(ReservationsChanged(tuple(site.reservations)))
 
-    @move(5)
+    @move(7)
     def reserve(self) -> None:
         site, random = self.site, self.random
-        start, ranks = int(site.now) + random.choice([0, 2, 5, 12]), random.randrange(1, 1 << len(self.ranks))
+        start, ranks = (
+            int(site.now) + random.choice([0, 2, 5, 9, 12]),
+            random.randrange(1, 1 << len(self.ranks)),
+        )
         new = Reservation(
-            f"r{random.getrandbits(16)}", start, start + random.choice([3, 6, 15, 90]), Ranks(ranks)
+            f"r{random.getrandbits(16)}", start, start + random.choice([3, 6, 12, 15, 90]), Ranks(ranks)
         )
         kept = [each for each in site.reservations[-3:] if not each.overlaps(new.ranks, new.start, new.end)]
         self._set_reservations([*kept, new] if self.chance(0.85) else kept[1:])
@@ -429,23 +442,28 @@ class SchedulerTrial(Trial):
                 return
             raise Broken("lasting", f"the configuration {wrong} was taken")
 
+    def _restart_job_manager(self) -> None:
+        self.broker.remove("job-manager")
+        while self.broker.step():
+            pass
+        for job in list(self.site.waiting)[:1]:
+            expect("tidy", "`why` with no job manager", self.broker.ask(sched.WhyWaiting(job)), "")
+        self.watch.load("job-manager")
+
     @move(2)
     def restart(self) -> None:
         """Neither scheduler stores anything, so a new one must go on as the old one would."""
-        site, broker = self.site, self.broker
+        broker = self.broker
         broker.turn()
         self.watch.is_hurried = True
         name = self.random.choice(["sched", "sched", "job-manager", "job-manager", "resource"])
-        broker.remove(name)
         if name == "sched":
+            broker.remove(name)
             self._load_scheduler(self.chance(0.7 if "sched-simple" in self.traits else 0.15))
         elif name == "job-manager":
-            while broker.step() and self.watch.scheduler.holdings:
-                pass
-            for job in list(site.waiting)[:1]:
-                expect("tidy", "`why` with no job manager", broker.ask(sched.WhyWaiting(job)), "")
-            self.watch.load(name)
+            self._restart_job_manager()
         else:
+            broker.remove(name)
             self.resources = None
             self._resources_changed(is_told=False)
             self._settle()

@@ -1,12 +1,14 @@
 """A scheduler on a broker of its own, and the checks of all that it sends and answers."""
 
 import re
+from collections.abc import Iterable
 from functools import partial
-from itertools import takewhile
+from itertools import product, takewhile
 from typing import Any
 
 from msgspec.structs import replace
 
+from fluxlite.broker.alarm import LEAST_DELAY_S
 from fluxlite.formats.jobid import f58
 from fluxlite.formats.resource_set import ResourceSet
 from fluxlite.messages import Message, sched
@@ -14,6 +16,7 @@ from fluxlite.messages.sched import Alloc, Holding
 from fluxlite.plugins.sched_fluxion import SchedFluxion
 from fluxlite.plugins.sched_simple import SchedSimple
 from fluxlite.sim.checks.scheduling import place_in_line
+from fluxlite.sim.checks.waiting_reasons import MOST_NAMED
 from fluxlite.sim.trials.scheduler import neighbours
 from fluxlite.sim.trials.scheduler.bookkeeping import Bookkeeping
 from fluxlite.sim.trials.scheduler.claims import Claims
@@ -34,6 +37,7 @@ class Watch:
         self.is_hurried = False  # Something has happened before the scheduler came to rest.
         self._has_granted = False  # In this step.
         self._checked_at: float | None = None  # None if there has been a step since.
+        self._aside = 0  # How many jobs were, after the last step.
         self.scheduler: Any = None
         self.broker = WatchedBroker(self._posted, note, hosts=[f"n{node.rank}" for node in site.whole])
         self.broker.load("reservations", partial(neighbours.Reservations, site=site))
@@ -109,6 +113,9 @@ class Watch:
         for claim in self.claims.take_new():
             self._check_claim(claim, before)
         self._has_granted, self._checked_at = False, None
+        before_aside, self._aside = self._aside, len(self.scheduler.set_aside)
+        if self._aside > before_aside + site.bounds.jobs_at_once + 1:
+            raise Broken("I8", f"one pass has set {self._aside - before_aside} jobs aside")
         if not order.is_remembered():
             line = site.line()
             behind = line[max(line.index(site.waiting[job]) for job in order.starts) + 1 :]
@@ -139,10 +146,21 @@ class Watch:
         self.claims.check_at_rest()
         if site.waiting or thoroughly:
             walk = self.order.walk()
+            if site.reservations and getattr(self.scheduler, "_scan", None):
+                self._check_alarm(self.scheduler._scan.passed.values())
             if thoroughly:
                 self.books.check_counts(
                     self.scheduler, walk.profile, self.order.starts, self.claims.victims()
                 )
+
+    def _check_alarm(self, passed: Iterable[Alloc]) -> None:
+        """A job in line may have to leave it, once it would no longer end before a reservation."""
+        site = self._site
+        for request, each in product(passed, site.reservations):
+            last_start = each.start - request.duration
+            is_missed = site.now <= last_start < self.broker.timers.next_due - 2 * LEAST_DELAY_S
+            if is_missed and request.duration and not request.terms.reservation:
+                raise Broken("liveness", f"nobody will look at job {request.job} when {each.name} is near")
 
     def ask(self, requests: list[Alloc], for_estimates: bool) -> None:
         site, broker = self._site, self.broker
@@ -150,6 +168,7 @@ class Watch:
         answers = [broker.ask(sched.WhyWaiting(request.job)) or "" for request in requests]
         estimates = broker.ask(sched.Estimates()) if for_estimates else None
         self._look()
+        self._aside = len(self.scheduler.set_aside)
         walk = self.order.walk()
         self.order.remember()
         self.books.check_counts(self.scheduler, walk.profile, self.order.starts, self.claims.victims())
@@ -176,8 +195,9 @@ class Watch:
             if each.queue != request.queue and place_in_line(each) < place_in_line(request)
             if dict(each.shape.pools).keys() & dict(request.shape.pools)
         }
+        in_line = {f58(each.job) for each in walk.passed}
         found = re.search(r" ?It shares a pool with ([^.]*), ahead in another queue\.", answer)
         named = set(re.findall(r"ƒ\w+", found[1] if found else ""))
-        if not named <= rivals or (len(named) < min(len(rivals), 3) and not self._some_are_aside(walk)):
+        if not named <= rivals or len(named) < min(len(rivals & in_line), MOST_NAMED):
             raise Broken("shown", f"`why` of job {request.job} must name {rivals}: {answer}")
         return answer.replace(found[0], "").strip() or "It is about to start." if found else answer
