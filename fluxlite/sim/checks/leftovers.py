@@ -1,7 +1,7 @@
 """When all has ended, no module remembers a job in its memory, or in the values that it has saved."""
 
 import re
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Container, Iterable, Iterator
 from functools import cache
 
@@ -39,7 +39,7 @@ def remembered(roots: Iterable[object], jobs: Container[int]) -> Iterator[tuple[
         elif value and id(value) not in seen:
             seen.add(id(value))
             kind: type = type(value)
-            if isinstance(value, Counter) and any(value.values()):
+            if isinstance(value, dict) and _is_counts(value) and any(value.values()):
                 yield where, 0
             elif isinstance(value, dict):
                 todo += [(where, item, True) for item in (*value, *value.values())]
@@ -50,6 +50,10 @@ def remembered(roots: Iterable[object], jobs: Container[int]) -> Iterator[tuple[
                     if (place := f"{kind.__name__}.{name}") not in BOUNDED:
                         is_id = is_item and name in ("id", "job")
                         todo.append((where if is_id else place, getattr(value, name, None), is_id))
+
+
+def _is_counts(value: object) -> bool:
+    return isinstance(value, Counter) or (isinstance(value, defaultdict) and value.default_factory is int)
 
 
 def parts_of(broker: Broker) -> Iterator[object]:
