@@ -160,17 +160,16 @@ class Preemption:
 
     def before_pass(self) -> None:
         """Start the jobs whose victims have gone, and keep for the others what they need."""
-        self._forget_hopeless()
         if self.rescan:
             self.rescan = False
             self._scheduler.reconsider()
-        if not (self.claims or self._victims or self.claimed):
-            return
-        self._scheduler.reconsider()
-        self._settle_claims()
-        self._recover_claims()
-        while self._start_claimants():  # One that starts no longer keeps the others off its nodes.
+        if self.claims or self._victims or self.claimed:
+            self._scheduler.reconsider()
             self._settle_claims()
+            self._recover_claims()
+            while self._start_claimants():  # One that starts no longer keeps the others off its nodes.
+                self._settle_claims()
+        self._forget_hopeless()  # Last, since a claim that has just ended is a change too.
 
     def _recover_claims(self) -> None:
         """For jobs that have victims and no claim, as after a restart, or when their nodes were down."""

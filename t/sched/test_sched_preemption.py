@@ -278,3 +278,14 @@ def test_an_older_claim_does_not_move_into_the_room_of_a_later_job_s_victims(set
     wide, narrow = rig.submit(priority=9, n=3), rig.submit(priority=8, c=2, g=1)
     assert rig.stopping == {cheap: wide, dear: narrow}
     assert "It has preempted" in rig.why(narrow)
+
+
+@any_scheduler
+def test_the_room_of_a_preemptor_that_is_given_too_long_a_limit_goes_to_the_next_job(settings):
+    rig = SharingRig(kind("0", cores=1), **settings)
+    rig.reserve(("upkeep", 200, 60, "0"))
+    rig.submit(190, priority=1, after=0)
+    first, second = rig.submit(5, priority=30), rig.submit(5, priority=20)
+    rig.broker.advance(1)
+    rig.send(Alloc(first, 30, "", rig.requests[first].shape, 500))
+    assert "jobs that are being preempted" in rig.why(second)
