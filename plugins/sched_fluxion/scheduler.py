@@ -332,5 +332,5 @@ class SchedFluxion(Scheduler):
         else:
             outlook = cause and reasons.behind(scan.passed.values(), "")
         if not cause and request.job in scan.passed:
-            cause = obstacle(scan.plan, request, self._ranks(request) & self.open_to(request), exclusive, now)
+            cause = obstacle(scan, request, self._ranks(request) & self.open_to(request), exclusive, now)
         return sentences(cause, outlook, reasons.out_of_service())

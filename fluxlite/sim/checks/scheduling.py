@@ -169,7 +169,8 @@ class Scheduling(Check):
     def _answered(self, answer: Grant | Deny) -> None:
         request, job, view = answer.request, answer.request.job, self.snapshot()
         if self.waiting.get(job) is not request:
-            if view and request not in self._before_ready:
+            # A denial can cross a withdrawal, since it does not wait for the end of the turn's messages.
+            if view and isinstance(answer, Grant) and request not in self._before_ready:
                 self.fail("order", f"the scheduler answered an old request of job {f58(job)}", job)
             return
         if view and isinstance(answer, Grant):
