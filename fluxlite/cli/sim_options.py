@@ -26,7 +26,7 @@ def add_world_options(parser: Parser) -> None:
         "--jobs",
         metavar="N",
         type=partial(bounded_count, "--jobs", MOST_JOBS),
-        help="submit N jobs in each seed (default 24)",
+        help="submit N jobs in each seed (default 22)",
     )
     option(
         "--features",

@@ -34,7 +34,7 @@ class Mark(NamedTuple):
 class Options(msgspec.Struct, frozen=True):
     """What the command line adds to every seed."""
 
-    jobs: int = 24
+    jobs: int = 22
     features: tuple[str, ...] = ()  # These are on, whichever others the seed draws.
     overrides: tuple[Source, ...] = ()
     plugins: tuple[tuple[str, dict[str, str]], ...] = ()  # Each with its settings.
