@@ -164,6 +164,7 @@ class Why:
         site, request, profile = self._site, self._request, self._walk.profile
         ranks = site.unreserved(request, site.now) & self._claims.unclaimed(request)
         room = site.room(self._shape, ranks, self._load)
+        behind = {each.job for each in self._walk.passed[self._walk.passed.index(request) :]}
         for start in sorted({each.start for each in profile.bookings.values()}):
             if start >= end_of(request, site.now):
                 break
@@ -173,7 +174,7 @@ class Why:
                 jobs = [
                     f58(job)
                     for job, each in profile.bookings.items()
-                    if each.start == start and job != request.job
+                    if each.start == start and job not in behind
                     if self._shape.pools or each.slots.keys() & before
                 ]
                 limit = f"under {_span(start - site.now, floor)}" if start < NEVER else "(-t)"
