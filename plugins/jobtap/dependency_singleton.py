@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from fluxlite.jobtap import Hold, Job, Plugin, on
+from fluxlite.jobtap import Hold, Job, JobMap, Plugin, on
 
 JOBS_AT_ONCE = 4000
 PART_JOBS = 128
@@ -24,7 +24,7 @@ class DependencySingleton(Plugin):
         self.in_use = False
         self.lining_up = False
         self.lines: dict[tuple[int, str], list[Part]] = {}
-        self.part_of: dict[int, Part] = {}
+        self.part_of = JobMap[Part]()
         self.holds: dict[int, Hold] = {}
         self.instance.listen(False, self.arrive, self.leave)
 
