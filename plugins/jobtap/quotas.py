@@ -11,9 +11,10 @@ them as one `Kind`. A job then costs the same however many wait, and whichever q
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count
+from itertools import count, takewhile
+from typing import NamedTuple
 
-from fluxlite.jobtap import Handle, Instance, Job, JobMap, Reject, ResourceSet, SortedKeys
+from fluxlite.jobtap import Instance, Job, JobMap, Reject, ResourceSet, SortedKeys
 from fluxlite.plugins.jobtap.sized_queue import SizedQueue
 from fluxlite.plugins.jobtap.sorted_keys import ID_BITS, ID_MASK, start_order
 
@@ -22,7 +23,10 @@ JOBS, CORES, GPUS, CORE_SECONDS, GPU_SECONDS = range(5)  # Its parts.
 
 NOUNS = ("running jobs", "cores", "GPUs")
 PATIENCE_S = 1.0
-MOST_AT_ONCE = 4096
+EARLY_S = 0.01  # Waits that end within this are ended together.
+MOST_AT_ONCE = 4096  # Jobs let go: by one quota when it gets room, and by all together in a wait's time.
+LEAST_SHARE = 16  # Of those, for one quota.
+GROWTH = 4  # Of the jobs let go, from one wait to the next.
 NO_LIMIT = 1 << 62
 LONGEST_S = 1e9  # Of a time limit, as it is counted.
 
@@ -55,7 +59,6 @@ class Quota:
         self.offered: dict[Kind, None] = {}  # Those that the scheduler has jobs of.
         self.kept = SizedQueue(self._sizes[0].most if self._sizes else 0)  # The first job of each kind.
         self.promised: dict[int, Need] = {}
-        self.timer: Handle | None = None
 
     def held(self, job: Job, resources: ResourceSet, amount: int) -> int:
         """How much counts against it, of the amount that a job has held for a while."""
@@ -95,6 +98,11 @@ class Quota:
         if need := self.promised.pop(id, None):
             for limit in self.limits:
                 limit.promised -= need[limit.part]
+
+    def end_promises(self) -> None:
+        self.promised.clear()
+        for limit in self.limits:
+            limit.promised = 0
 
 
 class Scope:
@@ -145,6 +153,13 @@ class Kind:
         self.first = 0
 
 
+class Wait(NamedTuple):
+    """If a quota is still not full by then, it lets go enough jobs to fill it so many times over."""
+
+    until: float
+    rounds: int
+
+
 class Quotas:
     """Holds each job to all the quotas that it is under."""
 
@@ -157,6 +172,8 @@ class Quotas:
         self._kinds: dict[int, Kind] = {}
         self._numbers = count(1)
         self._promised_by: dict[int, Quota] = {}
+        self._unfilled: dict[Quota, Wait] = {}  # Those that keep jobs which fit, the first due first.
+        self._has_timer = False
 
     # Jobs that wait
 
@@ -187,6 +204,10 @@ class Quotas:
         kind = self._kind_of(id)
         limit = kind and kind.scope.lacks(kind.need)
         return limit.quota if limit else None
+
+    @property
+    def keeps_jobs(self) -> bool:
+        return bool(self._kept)
 
     def reorder(self, id: int, job: Job) -> None:
         """Its priority has changed. `admit` would say so too, but later."""
@@ -323,6 +344,8 @@ class Quotas:
         for limit in quota.limits:
             if limit.largest and limit.used + limit.largest > limit.most:
                 limit.largest, room = 0, max(limit.most - limit.used, 0)
+                if self._unfilled.pop(quota, None):  # Those that were let go were enough.
+                    self._wait(quota, GROWTH)
                 taken = []
                 for kind in list(quota.offered):
                     if (amount := kind.need[limit.part]) <= room:
@@ -349,33 +372,59 @@ class Quotas:
             if quota.kept:
                 self._offer(quota)
 
-    def _offer(self, quota: Quota, rounds: int = 1) -> None:
-        """Let the scheduler have the first kept jobs, as many as there is room for, `rounds` times over.
+    def _offer(self, quota: Quota) -> None:
+        """Let the scheduler have the first kept jobs, as many as there is room for.
 
         To offer all, and take them back at the next start, would be slow in a long queue. But these
         few may be unable to start, being held or on nodes that are down, so more follow if room is left.
         """
         for _ in range(MOST_AT_ONCE):
-            if (id := quota.next_to_offer(rounds)) is None:
+            if not self._offer_next(quota, 1):
                 break
-            kind = self._kinds[self._kept[id] & _KIND_MASK]
-            if (limit := kind.scope.lacks(kind.need)) is not None:
-                self._file(kind, limit.quota)
-                continue
+        self._wait(quota, GROWTH)
+
+    def _offer_next(self, quota: Quota, rounds: int) -> bool:
+        """False if none fits, or if those promised would fill the room `rounds` times over."""
+        if (id := quota.next_to_offer(rounds)) is None:
+            return False
+        kind = self._kinds[self._kept[id] & _KIND_MASK]
+        if (limit := kind.scope.lacks(kind.need)) is not None:
+            self._file(kind, limit.quota)
+        else:
             self._unlist(id, kind)
             quota.promise(id, kind.need)
             self._promised_by[id] = quota
             self._job(id).reconsider()
-        if quota.timer is None and quota.next_to_offer(NO_LIMIT) is not None:
-            quota.timer = self._instance.call_later(
-                PATIENCE_S, self._offer_more, quota, min(rounds * 4, MOST_AT_ONCE)
-            )
+        return True
 
-    def _offer_more(self, quota: Quota, rounds: int) -> None:
-        quota.timer = None
-        for id in list(quota.promised):
-            quota.end_promise(id)
-        self._offer(quota, rounds)
+    def _wait(self, quota: Quota, rounds: int) -> None:
+        if quota not in self._unfilled and quota.next_to_offer(NO_LIMIT) is not None:
+            self._unfilled[quota] = Wait(self._instance.now() + PATIENCE_S, rounds)
+            self._set_timer()
+
+    def _set_timer(self) -> None:
+        if self._unfilled and not self._has_timer:
+            self._has_timer = True
+            delay_s = next(iter(self._unfilled.values())).until - self._instance.now()
+            self._instance.call_later(delay_s, self._instance.in_slices, self._offer_more())
+
+    def _offer_more(self) -> Iterator[None]:
+        """On a full machine many quotas have room left, so they share one bound."""
+        unfilled, time = self._unfilled, self._instance.now() + EARLY_S
+        share = max(MOST_AT_ONCE // max(len(unfilled), 1), LEAST_SHARE)
+        for quota, wait in list(takewhile(lambda each: each[1].until <= time, unfilled.items())):
+            if unfilled.get(quota) is wait:
+                quota.end_promises()
+            for _ in range(share):
+                if unfilled.get(quota) is not wait or not self._offer_next(quota, wait.rounds):
+                    break
+                yield
+            if unfilled.get(quota) is wait:  # Or it has been filled since the last slice.
+                del unfilled[quota]
+                self._wait(quota, min(wait.rounds * GROWTH, MOST_AT_ONCE))
+            yield
+        self._has_timer = False
+        self._set_timer()
 
     def _job(self, id: int) -> Job:
         job = self._instance.job(id)

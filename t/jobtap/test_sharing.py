@@ -6,6 +6,8 @@ import random
 import pytest
 
 from fluxlite.errors import Error
+from fluxlite.jobtap import Plugin, on
+from fluxlite.plugins.jobtap import quotas
 from fluxlite.testing import Cluster
 
 ANN, BOB = 2001, 2002
@@ -177,6 +179,34 @@ def test_jobs_that_cannot_start_keep_no_place_from_one_that_can():
         cluster.finish(running)
         cluster.advance(1)
         assert cluster.states(held, *stuck, able) == ["SCHED", "DEPEND", "SCHED", "RUN"]
+
+
+def test_all_users_with_room_share_one_bound_on_the_jobs_let_go_each_second(monkeypatch):
+    monkeypatch.setattr(quotas, "MOST_AT_ONCE", 40)
+    asked = []
+
+    class Watcher(Plugin):
+        @on("job.admit")
+        def admit(self, job, resources):
+            asked.append(job.id)
+
+    with Cluster(nodes=2) as cluster:
+        cluster.load("user-limits", jobs=1)
+        cluster.load(Watcher)
+        cluster._call("resource.drain", targets="1")
+        running, able = [], []
+        for userid in ANN, BOB:
+            running.append(cluster.submit(userid=userid))
+            cluster.submit_sweep(100, userid=userid, requires="rank:1")
+            able.append(cluster.submit(userid=userid))
+        for job in running:
+            cluster.finish(job)
+        for due in 8, 32, 40, 40:
+            asked.clear()
+            cluster.advance(1)
+            assert len(asked) == due
+        cluster.advance(2)
+        assert cluster.states(*able) == ["RUN", "RUN"]
 
 
 def test_removing_the_limits_lets_waiting_jobs_start():
