@@ -204,6 +204,9 @@ class Instance(Protocol):
     def reconsider(self, userid: int | None = None) -> None:
         """Likewise for `job.admit` and `job.avoid`."""
 
+    def reprioritize_jobs(self, ids: Iterable[int]) -> None:
+        """Like `Job.reprioritize` for each of these jobs, and quicker. For very many, use `in_slices`."""
+
     def drain(self, ranks: Iterable[int], reason: str) -> None:
         """Take nodes out of service. No job gets them first, even if they are freed right after."""
 

@@ -120,3 +120,27 @@ def test_the_example_puts_a_few_of_each_users_short_jobs_first():
         assert cluster.states(long, short) == ["SCHED", "RUN"]
         cluster.finish(short)
         assert cluster.states(long, next_short) == ["RUN", "SCHED"]
+
+
+class Bumper(Plugin):
+    value: float = 0.0
+
+    @on("job.priority.factor.bump")
+    def factor(self, job):
+        return self.value
+
+    @on("request.bump")
+    def bump(self, request, ids: list[int]):
+        self.value = 0.5
+        self.instance.reprioritize_jobs(ids)
+
+
+def test_of_the_jobs_that_a_plugin_names_only_those_that_wait_get_new_priorities():
+    with Cluster(cores=1) as cluster:
+        cluster.load(Bumper)
+        running, ended, other, named = (cluster.submit() for _ in range(4))
+        cluster.cancel(ended)
+        cluster.call("Bumper", "bump", ids=[running, ended, named, 12345])
+        stored = dict(cluster._broker.own.query("SELECT id, priority FROM job_records"))
+        assert stored == {running: 16_000, ended: 16_000, other: 16_000, named: 21_000}
+        assert cluster.events(named).count("priority") == 2

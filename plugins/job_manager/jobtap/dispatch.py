@@ -218,13 +218,13 @@ class Dispatcher:
         if self._suspension.plugins:
             return False
         for callback in self.listened.get("job.admit", ()):
-            summary, watchdog = job.summary, self._watchdog
+            summary, watchdog, function, view = job.summary, self._watchdog, callback.function, callback.view
             if callback.extras or watchdog.inside:
                 answer = self.call(callback, job, resources)
             else:
                 watchdog.enter(job)
                 try:
-                    answer = callback.function(callback.view(job), resources)
+                    answer = function(view(job), resources)
                 except BaseException as error:
                     watchdog.inside = False
                     answer = self._failed(callback, job, error)
@@ -322,10 +322,10 @@ class Dispatcher:
         watchdog = self._watchdog
         if callback.is_gate or callback.extras:
             return self.call(callback, job, event=event, refusable=refusable)
-        nested = watchdog.inside
+        nested, function, view = watchdog.inside, callback.function, callback.view
         watchdog.enter(job)
         try:
-            return callback.function(callback.view(job))
+            return function(view(job))
         except BaseException as error:
             watchdog.inside = False
             return self._failed(callback, job, error, refusable)

@@ -41,7 +41,7 @@ class Factors:
             if (value := ask(callback, job)) is Failed:
                 return None
             total += weight * value
-        return int(total + 0.5) if 1.0 <= total < _HIGHEST else int(_HIGHEST) if total > 1 else 1
+        return math.floor(total + 0.5) if 1.0 <= total < _HIGHEST else int(_HIGHEST) if total > 1 else 1
 
     def explain(self, job: Job, ask: Ask) -> str:
         terms = [f"urgency {job.urgency} * {self._of_urgency:,.10g}"]

@@ -16,7 +16,7 @@ from fluxlite.formats import eventlog, idset, size
 from fluxlite.formats.amounts import WHOLE_GPU
 from fluxlite.formats.resource_set import ResourceSet
 from fluxlite.formats.text import nearest, printable, quoted
-from fluxlite.messages.jobs import Result, State
+from fluxlite.messages.jobs import Result
 from fluxlite.messages.reservations import Reservation
 from fluxlite.messages.resource import GetCluster, GetPools
 from fluxlite.plugins.job_manager.alloc.pool_totals import PoolTotals
@@ -158,6 +158,17 @@ class InstanceView:
     def reconsider(self, userid: int | None = None) -> None:
         self.plugin.do(self.backend.loop_guard.ask_again, self.backend.scheduling.reconsider, userid)
 
+    def reprioritize_jobs(self, ids: Iterable[int]) -> None:
+        self.plugin.do(self._reprioritize_jobs, list(ids))
+
+    def _reprioritize_jobs(self, ids: list[int]) -> None:
+        table, guard, scheduling = self.backend.table, self.backend.loop_guard, self.backend.scheduling
+        for job in filter(None, map(table.active.get, ids if self._host.open else ())):
+            if table.walks.before_decisions:
+                table.walks.catch_up(job)
+            if job.state in ("PRIORITY", "SCHED") and guard.allows_change(job):
+                scheduling.prioritize(job)
+
     def drain(self, ranks: Iterable[int], reason: str) -> None:
         self.plugin.do(self.backend.drains.drain, idset.to_ranks(idset.encode(ranks)), printable(reason))
 
@@ -264,7 +275,13 @@ class JobView(msgspec.Struct, frozen=True):
     def __repr__(self) -> str:
         return f"<Job {self._job} {self._job.state}>"
 
-    id = property(attrgetter("_job.id"))  # Almost every callback reads it, and this needs no frame.
+    # Callbacks read these of almost every job, and this way needs no frame.
+    id = property(attrgetter("_job.id"))
+    userid = property(attrgetter("_job.userid"))
+    queue = property(attrgetter("_job.summary.queue"))
+    bank = property(attrgetter("_job.summary.bank"))
+    state = property(attrgetter("_job.state"))
+    priority = property(attrgetter("_job.priority"))
 
     @property
     def f58(self) -> str:
@@ -275,28 +292,8 @@ class JobView(msgspec.Struct, frozen=True):
         return self._job.summary.name
 
     @property
-    def userid(self) -> int:
-        return self._job.userid
-
-    @property
-    def queue(self) -> str:
-        return self._job.summary.queue
-
-    @property
-    def bank(self) -> str:
-        return self._job.summary.bank
-
-    @property
-    def state(self) -> State:
-        return self._job.state
-
-    @property
     def urgency(self) -> int:
         return self._job.urgency
-
-    @property
-    def priority(self) -> int:
-        return self._job.priority
 
     @property
     def attempt(self) -> int:

@@ -36,6 +36,8 @@ _CHANGING = """
 _FIXED = "jobspec, environment, cc, sweep, point, userid, t_submit, t_depend"
 _INSERT = f"INSERT INTO jobs (id, eventlog, {_CHANGING}, {_FIXED}) VALUES (?{', ?' * 33})"
 _UPDATE = f"UPDATE jobs SET eventlog = eventlog || ?2, ({_CHANGING}) = (?{', ?' * 23}) WHERE id = ?1"
+_UPDATE_PRIORITY = """UPDATE jobs SET eventlog = eventlog || ?2, (checksum, state, priority) = (?, ?, ?)
+    WHERE id = ?1"""
 # When a row outgrows its page, SQLite moves rows to the pages beside it, and fails if one is damaged.
 # Once that has happened, a job's eventlog goes to another table, so that its row shrinks instead.
 _ADD_TO_HEAD = """INSERT INTO heads SELECT id, eventlog || ?2 FROM jobs WHERE id = ?1
@@ -94,7 +96,7 @@ class JobStore:
         self._new_documents.pop(("environments", id), None)
 
     def flush(self) -> None:
-        inserts, updates, ended, succeeded = [], [], [], []
+        inserts, updates, priorities, ended, succeeded = [], [], [], [], []
         for job in self.changed.values():
             entries, job.unwritten = job.unwritten, None
             assert entries
@@ -111,6 +113,9 @@ class JobStore:
                 continue
             if job.id in self._tails.of:
                 text = self._tails.take(job.id) + text
+            elif len(entries) == 1 and entries[0].name == "priority" and not self._host.damage_blocks:
+                priorities.append((job.id, text.decode(), job.checksum, job.state, job.priority))
+                continue
             row = _row(job, text.decode(), place)
             if is_new:
                 fixed = (
@@ -132,12 +137,14 @@ class JobStore:
             self._host.write(_SHRINK, updates)
         else:
             self._host.write(_UPDATE, updates)
+        if priorities:
+            self._host.write(_UPDATE_PRIORITY, priorities)
         if len(inserts) != len(ended) and self._host.place.persistent:
             self._active = (self._active or 0) + len(inserts) - len(ended)
             self._host.save("active", self._active)
         self._host.after_commit(self._announce, Committed(list(self.changed), ended, succeeded))
         self._uncommitted |= self.changed
-        self._uncommitted_rows += inserts + updates
+        self._uncommitted_rows += inserts + updates + priorities
         self.changed = {}
 
     def rewrite(self, job: Job) -> None:

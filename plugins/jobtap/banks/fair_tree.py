@@ -20,6 +20,7 @@ class Node:
 
 
 _LEVEL = attrgetter("level")
+_SPLITTER = 2.0**13 + 1  # For Veltkamp's way to round off the last 13 bits of a float.
 
 
 def rank(top: Sequence[Node]) -> None:
@@ -59,8 +60,9 @@ def _set_levels(siblings: Sequence[Node]) -> int:
             node.level = 0.0
         elif node.usage > 0:
             # Rounded to some 12 digits, so that equals tie whatever the order of the sums.
-            fraction, exponent = math.frexp(node.shares / shares * usage / node.usage)
-            node.level = math.ldexp(round(fraction * 2**40), exponent - 40) if fraction < 1 else math.inf
+            level = node.shares / shares * usage / node.usage
+            scaled = level * _SPLITTER
+            node.level = scaled - (scaled - level) if scaled < math.inf else math.inf
         else:
             node.level = math.inf
     return users

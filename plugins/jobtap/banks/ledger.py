@@ -53,7 +53,7 @@ class Ledger:
                         budget.spend(row.gpu_seconds if budget.of_gpus else row.core_seconds)
 
     def begin(self, id: int, account: Account, held: ResourceSet) -> None:
-        self.runs[id] = Run(account, held.starttime, held.ncores, held.gpu_amount)
+        self.runs[id] = Run(account, held.starttime, held.ncores, held.ngpus and held.gpu_amount)
 
     def charge(self, id: int, held: ResourceSet | None, now: float) -> int:
         """For what the job has given back. Returns how many cores that is."""

@@ -9,7 +9,9 @@ A job that cannot start would take the place on the list of one that can. So eac
 of its own, and an account whose quota is full is passed over until that has room.
 """
 
-from heapq import heapify, heappop, heappush, heapreplace
+import math
+from collections.abc import Sequence
+from heapq import heapify, heappop, heappush
 
 import msgspec
 
@@ -20,7 +22,8 @@ from fluxlite.plugins.jobtap.quotas import Quota, Quotas
 from fluxlite.plugins.jobtap.sorted_keys import ID_BITS, ID_MASK, start_order
 
 SHORT_QUEUE = 1000  # Up to here, every job is on the list. Beyond, each account's first is.
-AT_ONCE = 16  # Jobs that join together, which is quicker than one by one. More join in slices.
+AT_ONCE = 16  # Jobs that join together, which is quicker than one by one.
+MOST_UNSLICED = 64  # More priorities than this change in slices, and may miss the scheduler's next pass.
 BATCH = 1000  # Jobs that may start between two reviews,
 STARTS_PER_LINE = 2  # or so many for each line if that is more, since a review looks at each.
 UNLISTED_CREDIT = 4  # The start of such a job shows that those on the list cannot start.
@@ -207,43 +210,59 @@ class Shortlist:
 
     def _extend(self, queue: Queue, count: int, changed: list[int]) -> None:
         """List the jobs that would have the highest priorities if all were listed."""
-        heads = queue.heads
-        while count > 0 and heads:
-            due_by, line = heads[0]
-            listed, ready, account = line.listed, line.ready, line.account
-            if (key := ready.first) is not None:
-                if (due := key - (line.gain or 0)) > due_by:
-                    heapreplace(heads, (due, line))
-                    if heads[0][1] is not line:
-                        continue
-                if account.scope is not None and (full := self._quotas.lacking(key & ID_MASK)) is not None:
-                    heappush(queue.passed_over.setdefault(full, []), heappop(heads))
-                    continue
-            # One whose factor has fallen is not reached here, and so runs out of listed jobs.
-            if account.factor != line.factor and (account.factor > line.factor or len(listed) <= 1):
-                self._update(line, changed)
-            if key is None or len(listed) >= SHORT_QUEUE:
-                heappop(heads)
-                line.gain = None if key is None else line.gain
-                continue
+        while count > 0 and queue.heads:
+            count -= self._list_from(heappop(queue.heads)[1], count, changed)
+        if len(changed) > MOST_UNSLICED:
+            self._instance.in_slices(map(self._reprioritize, zip(changed)))
+        elif changed:
+            self._reprioritize(changed)
+
+    def _list_from(self, line: Line, most: int, changed: list[int]) -> int:
+        """List a line's jobs until another line's would go first. Returns how many."""
+        queue, listed, ready, account, gain = (
+            line.queue,
+            line.listed,
+            line.ready,
+            line.account,
+            line.gain or 0,
+        )
+        rival = queue.heads[0][0] + gain if queue.heads else math.inf
+        count = 0
+        while (key := ready.first) is not None:
+            if count == most or key > rival:
+                heappush(queue.heads, (key - gain, line))
+                break
+            id = key & ID_MASK
+            if account.scope is not None and (full := self._quotas.lacking(id)) is not None:
+                heappush(queue.passed_over.setdefault(full, []), (key - gain, line))
+                break
+            if not count:
+                self._catch_up(line, changed)
+            if len(listed) >= SHORT_QUEUE:
+                break
             ready.remove(key)
-            place = self.places[id := key & ID_MASK]
+            place = self.places[id]
             assert place is not None
             place.is_unlisted, place.key = False, None
             listed[id], self.listed[id] = None, place
-            line.unlisted -= 1
             changed.append(id)
-            queue.listed += 1
-            queue.credit -= queue.credit > -SHORT_QUEUE
-            count -= 1
-        if len(changed) > AT_ONCE:
-            self._instance.in_slices(map(self._reprioritize, changed))
+            count += 1
         else:
-            for id in changed:
-                self._reprioritize(id)
+            line.gain = None
+            self._catch_up(line, changed)
+        line.unlisted -= count
+        queue.listed += count
+        queue.credit = max(queue.credit - count, -SHORT_QUEUE)
+        return count
 
-    def _reprioritize(self, id: int) -> None:
-        if (job := self._instance.job(id)) is not None:
-            job.reprioritize()
-            if (place := self.listed.get(id)) and place.line.account.scope is not None:
+    def _catch_up(self, line: Line, changed: list[int]) -> None:
+        """A line whose factor has fallen is seldom reached, and so runs out of listed jobs."""
+        if line.account.factor > line.factor or len(line.listed) <= 1:
+            self._update(line, changed)
+
+    def _reprioritize(self, ids: Sequence[int]) -> None:
+        self._instance.reprioritize_jobs(ids)
+        for id in ids if self._quotas.keeps_jobs else ():
+            place = self.listed.get(id)
+            if place and place.line.account.scope is not None and (job := self._instance.job(id)):
                 self._quotas.reorder(id, job)
