@@ -93,6 +93,8 @@ class Control(Check):
             self._waits.pop(request, None) is not None
             and (busy := self._awaited(request))
             and not request.rank
+            # While the journal cannot be written, requests that only read are answered from memory.
+            and not (self.world.leader and self.world.leader.journal.stuck)
         ):
             self.fail("shown", f"{topic} was answered while job {f58(busy)} was there", busy)
         if request.userid != OWNER and not self._is_allowed(request, job, result):

@@ -22,7 +22,7 @@ class _Line:
     """A sweep's waiting jobs. Held ones leave by priority, and then in order of submission."""
 
     def __init__(self) -> None:
-        self.offered: set[int] = set()
+        self.offered: JobMap[None] = JobMap()  # Once a limit is lifted, all of them.
         self.held: JobMap[int] = JobMap()  # Each job's key: one number, as there may be a million.
         self._keys = SortedKeys()
 
@@ -40,7 +40,7 @@ class _Line:
     def offer_next(self) -> int:
         assert self._keys.first is not None
         self.drop(id := self._keys.first % (1 << _ID_BITS))
-        self.offered.add(id)
+        self.offered[id] = None
         return id
 
 
@@ -71,7 +71,7 @@ class SweepLimits:
     def leave(self, job: Job) -> None:
         """The job waits for no place now: it runs, has ended, or could not use one."""
         if (line := self._lines.get(job.sweep)) is not None:
-            line.offered.discard(job.id)
+            line.offered.pop(job.id, None)
             line.drop(job.id)
             self._fill_soon(job.sweep)
 
@@ -81,7 +81,7 @@ class SweepLimits:
         line = self._lines.get(sweep.id)
         if max_running and (not before or max_running < before):
             if line is not None:
-                line.offered.clear()
+                line.offered = JobMap()
             self._sweeps.visit(sweep)
         if line is not None:
             self._fill_soon(sweep.id)
