@@ -12,15 +12,15 @@ from fluxlite.sim.trials import registry
 
 def test_a_seed_runs_trials_only_if_it_may_and_traces_the_same_each_time():
     first, second = [], []
-    assert check_seed(9, Options(trials=True), first.append).trials
-    assert check_seed(9, Options(trials=True), second.append).violation is None
+    assert check_seed(12, Options(trials=True), first.append).trials
+    assert check_seed(12, Options(trials=True), second.append).violation is None
     assert first == second and any(line.startswith("MOVE") for line in first)
-    assert not check_seed(9, Options(jobs=1)).trials
+    assert not check_seed(12, Options(jobs=1)).trials
 
 
 def test_a_failing_trial_is_shrunk_to_a_script_that_fails_too(monkeypatch, tmp_path):
     monkeypatch.setattr(backlog, "order", lambda request: request.job)
-    result = check_seed(9, Options(trials=True))
+    result = check_seed(12, Options(trials=True))
     short = shrink.shrink_trial(result.script, result.violation)
     assert len(short.moves) < len(result.script.moves) / 2
     (tmp_path / "script.json").write_text(shrink.encode(short))

@@ -15,9 +15,9 @@ from fluxlite.sim.trials.trial import Broken, Note, Trial
 
 SCHEDULERS: tuple[type[Trial], ...] = (Placement, Stream, Backfill, Preemption)
 
-AREAS = SCHEDULERS, JOB_MANAGER, NODES  # They take turns.
+AREAS = NODES, JOB_MANAGER, SCHEDULERS, JOB_MANAGER  # They take turns. The job manager has the most code.
 TRIALS = {kind.__name__: kind for area in AREAS for kind in area}
-SEEDS_APART = 3
+SEEDS_APART = 2
 GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples spread most evenly between whole numbers.
 
 
@@ -32,10 +32,10 @@ class Run(msgspec.Struct, forbid_unknown_fields=True):
 def draw(seed: int) -> list[Run]:
     """None, if the seed is one for a cluster."""
     turn, rest = divmod(seed, SEEDS_APART)
-    random = Random(seed)
+    random, area = Random(seed), AREAS[turn % len(AREAS)]
     return [
         Run(kind.__name__, random.getrandbits(32), [random.getrandbits(24) for _ in range(kind.moves)])
-        for kind in (() if rest else _due(AREAS[turn % len(AREAS)], turn // len(AREAS)))
+        for kind in (() if rest else _due(area, turn * AREAS.count(area) // len(AREAS)))
     ]
 
 
