@@ -5,7 +5,7 @@ reached, and the reply waits until there is some. So a slow client is never buff
 that reconnects goes on with no gap and no repeat.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 import msgspec
@@ -30,11 +30,29 @@ class Responder(Protocol):
 
 
 class Call:
-    """`userid` comes from the kernel, never from the message."""
+    """`userid` comes from the kernel, never from the message. `via` stands for its connection."""
 
-    __slots__ = ("_deliver", "answered", "host", "is_owner", "on_abandon", "payload", "reads", "userid")
+    __slots__ = (
+        "_deliver",
+        "answered",
+        "host",
+        "is_owner",
+        "on_abandon",
+        "payload",
+        "reads",
+        "userid",
+        "via",
+    )
 
-    def __init__(self, userid: int, is_owner: bool, payload: bytes, deliver: Callable[[Reply], None]) -> None:
+    def __init__(
+        self,
+        userid: int,
+        is_owner: bool,
+        payload: bytes,
+        deliver: Callable[[Reply], None],
+        via: Hashable = None,
+    ) -> None:
+        self.via = via
         self.userid = userid
         self.is_owner = is_owner
         self.payload = payload

@@ -295,7 +295,8 @@ class Client:
     def _begin(self, request: RequestHeader, payload: bytes) -> None:
         account, broker = self.account, self._server.broker
         self._serial += 1
-        call = Call(account.userid, account.is_owner, payload, partial(self._end, self._serial, request.id))
+        end = partial(self._end, self._serial, request.id)
+        call = Call(account.userid, account.is_owner, payload, end, via=self)
         self._calls[self._serial] = call, self._reserved_bytes
         self._reserved_bytes = 0
         account.requests += 1

@@ -62,7 +62,8 @@ class Relay:
     def take(self, message: Ask | Answer | Abandon) -> None:
         if isinstance(message, Ask):
             is_owner = message.userid == self._host.place.owner
-            served = Call(message.userid, is_owner, message.payload, partial(self._answer, message.serial))
+            answer = partial(self._answer, message.serial)
+            served = Call(message.userid, is_owner, message.payload, answer, via=self)
             self._serving[message.serial] = served
             self._host.serve(served, message.topic, message.body)
         elif isinstance(message, Answer):

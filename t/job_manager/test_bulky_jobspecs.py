@@ -58,6 +58,29 @@ def test_it_is_taken_once_updated_recovered_and_run_whole_without_being_decoded(
     )
 
 
+def test_it_is_overtaken_by_other_connections_and_not_by_its_own(leader):
+    bulky, small = with_user(b'{"a":[%b0]}' % (b"0," * (MANY // 3))), with_user(b"{}")
+    taken = []
+
+    def send(token, text, via):
+        call = Call(OWNER, True, text + b"\n{}", lambda reply: taken.append((reply.result.ids, token)), via)
+        body = json.dumps({"token": token, "jobs": [[0, 1, None]]}).encode()
+        leader.broker.serve(call, "job-manager.submit", body)
+        return call
+
+    abandoned = send("abandoned", bulky, "follower")
+    send("first", bulky, "follower")
+    send("second", small, "follower")
+    send("another's", small, "local")
+    leader.broker.turn()
+    abandoned.abandon()
+    leader.advance(0)
+    send("third", small, "follower")
+    leader.advance(0)
+    assert [token for _, token in sorted(taken)] == ["another's", "first", "second", "third"]
+    assert leader.count("jobs") == 4
+
+
 def test_an_update_inside_the_bulk_is_made_and_recovered(leader, tmp_path):
     source = "class Lax(Plugin):\n    @on('job.update.*')\n    def allow(self, job, value): pass"
     leader.load(tmp_path, source)

@@ -1,13 +1,47 @@
 """A submission with too many values for one turn is checked in slices, and then taken as outlines."""
 
-from collections.abc import Generator
+from collections import deque
+from collections.abc import Generator, Hashable, Iterator
 
+from fluxlite.broker.call import Call
+from fluxlite.broker.module_context import Host
 from fluxlite.broker.slices import SLICE_COST
 from fluxlite.config.instance import Limits
 from fluxlite.errors import Error
 from fluxlite.formats import document
-from fluxlite.plugins.job_manager.model.outline import Outline
+from fluxlite.plugins.job_manager.model.outline import LEAST_JOBSPEC_BYTES, Outline
 from fluxlite.plugins.job_manager.requests import Submit
+
+
+class SlowLanes:
+    """A bulky submission, and those that follow it on its connection, whose jobs must not overtake its."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._lanes: dict[tuple[int, Hashable], deque[Iterator[int]]] = {}
+
+    def is_behind_another(self, call: Call) -> bool:
+        return (call.userid, call.via) in self._lanes
+
+    def add(self, call: Call, steps: Generator[int, None, None]) -> None:
+        call.on_abandon = steps.close  # Its payload then no longer counts against its user.
+        if (key := (call.userid, call.via)) not in self._lanes:
+            self._lanes[key] = deque()
+            self._host.in_slices(self._work_off(key))
+        self._lanes[key].append(steps)
+
+    def _work_off(self, key: tuple[int, Hashable]) -> Iterator[int]:
+        lane = self._lanes[key]
+        while lane:
+            yield from lane.popleft()
+            if lane:
+                yield SLICE_COST  # One submission is enough for a turn.
+        del self._lanes[key]
+
+
+def is_bulky(payload: bytes, lines: list[bytes], limits: Limits) -> bool:
+    longest = max(map(len, lines))
+    return longest >= LEAST_JOBSPEC_BYTES or document.may_have_more_values(payload, limits.jobspec_values)
 
 
 def outline_all(

@@ -16,9 +16,9 @@ from fluxlite.plugins.job_manager.jobtap.dispatch import Dispatcher
 from fluxlite.plugins.job_manager.model import events
 from fluxlite.plugins.job_manager.model.job import DEFAULT_URGENCY, Job
 from fluxlite.plugins.job_manager.model.jobspec_checks import MOST_DEPENDENCIES, check_bounds, check_jobspec
-from fluxlite.plugins.job_manager.model.outline import LEAST_JOBSPEC_BYTES, Outline
+from fluxlite.plugins.job_manager.model.outline import Outline
 from fluxlite.plugins.job_manager.requests import Submit, Submitted, SweepPart
-from fluxlite.plugins.job_manager.services.bulky_submissions import invalid, outline_all
+from fluxlite.plugins.job_manager.services.bulky_submissions import SlowLanes, invalid, is_bulky, outline_all
 from fluxlite.plugins.job_manager.services.jobspec_template import JobspecTemplate
 from fluxlite.plugins.job_manager.services.sweep_intake import SweepIntake
 from fluxlite.plugins.job_manager.store.jobs import JobStore
@@ -62,6 +62,7 @@ class Submissions:
             host.save("epoch", epoch := host.now())
         self._epoch = epoch
         self._submissions = SubmissionStore(host)
+        self._slow_lanes = SlowLanes(host)
         self._possible: Summary | None = None  # Checked in this request, for all the copies that share it.
 
     @serves("job-manager.submit", guests=True)
@@ -78,19 +79,17 @@ class Submissions:
         lines = call.payload.split(b"\n", 2 * len(request.jobs))
         if any(max(jobspec, environment) >= len(lines) for jobspec, environment, _ in request.jobs):
             raise Error("a job names a document that the request lacks")
-        most_values = self._host.config.limits.jobspec_values
-        if max(map(len, lines)) >= LEAST_JOBSPEC_BYTES or document.may_have_more_values(
-            call.payload, most_values
-        ):
-            steps = self._submit_bulky(call, request, lines)
-            call.on_abandon = steps.close  # Its payload then no longer counts against its user.
-            self._host.in_slices(steps)
+        bulky = is_bulky(call.payload, lines, self._host.config.limits)
+        if bulky or self._slow_lanes.is_behind_another(call):
+            self._slow_lanes.add(call, self._submit_later(call, request, lines, bulky))
         else:
             call.reply(self._take(call, request, lines, {}))
 
-    def _submit_bulky(self, call: Call, request: Submit, lines: list[bytes]) -> Generator[int, None, None]:
+    def _submit_later(
+        self, call: Call, request: Submit, lines: list[bytes], bulky: bool
+    ) -> Generator[int, None, None]:
         try:
-            outlines = yield from outline_all(lines, request, self._host.config.limits)
+            outlines = (yield from outline_all(lines, request, self._host.config.limits)) if bulky else {}
             earlier = self._submissions.find(call.userid, request.token)
             call.reply(earlier or self._take(call, request, lines, outlines))
         except Error as error:
