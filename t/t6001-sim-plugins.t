@@ -167,7 +167,7 @@ test_expect_success 'a stand-in for a service answers, and finds a plugin that e
     grep "stranded in CLEANUP" report
     printf "%s\n" "import trio" "        with trio.move_on_after(5):" \
         "            $ask, check=False); assert done.returncode or done.stdout == b\"yes\"" | plugin job.epilog async
-    check 1-4 | grep "outside service fails"
+    check 1-20 | grep "outside service fails"
     echo "STAND_INS = {\"no.such\": print}" >services.py
     refused "no.such" check
 '

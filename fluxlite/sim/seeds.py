@@ -44,10 +44,15 @@ class SeedResult(NamedTuple):
     trials: int = 0
 
 
+def focus_of(seed: int) -> type[Feature]:
+    """Each feature takes its turn, so that any short range of seeds leans hard on all."""
+    turn = seed - seed // trials.SEEDS_APART  # Those that run trials do not use up a turn.
+    return FEATURES[turn % len(FEATURES)]
+
+
 def _draw_features(
     random: Random, focus: type[Feature], forced: Container[str]
 ) -> dict[type[Feature], float]:
-    """Each takes its turn to be the focus, so that any short range of seeds leans hard on all."""
     sparseness = random.choice(SPARSENESS)
     return {
         kind: max(LEANS) if kind is focus else random.choice(LEANS)
@@ -61,8 +66,7 @@ def draw_scenario(seed: int, options: Options) -> Scenario:
     if "fake-resources" in load.merge(options.overrides):
         raise Error("--conf: a seed picks its own nodes, so fake-resources is for --swf alone")
     kinds = [Hardware(random.choice([(4,), (2, 2), (4, 4), (3, 3)])) for _ in range(2)]
-    turn = seed - seed // trials.SEEDS_APART  # Those that run trials do not use up a turn.
-    features = _draw_features(random, FEATURES[turn % len(FEATURES)], options.features)
+    features = _draw_features(random, focus_of(seed), options.features)
     scenario = Scenario(
         nodes=tuple(random.choice(kinds) for _ in range(random.choice([1, 2, 2, 3, 3, 4]))),
         chances={

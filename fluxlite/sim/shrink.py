@@ -23,6 +23,10 @@ from fluxlite.sim.trials import registry as trials
 Item = TypeVar("Item")
 
 MOST_RUNS = 250
+
+# A script names the simulator's own plugins and units in a way that holds wherever fluxlite is installed.
+OWN_FOLDER = msgspec.json.encode(f"{Path(__file__).parent}/").removesuffix(b'"')
+OWN_FOLDER_IN_SCRIPTS = b'"$SIM/'
 MOST_BYTES = 16 << 20
 
 
@@ -117,10 +121,13 @@ def _simpler(step: Step) -> Iterator[Step]:
 def encode(script: Script | trials.Run) -> str:
     """JSON, with a line for each step."""
     if isinstance(script, trials.Run):
-        return msgspec.json.encode(script).decode()
-    steps = ",\n".join(f"  {msgspec.json.encode(step).decode()}" for step in script.steps)
-    head = msgspec.json.encode(replace(script, steps=[])).decode()
-    return head.replace('"steps":[]', f'\n "steps":[\n{steps}\n ]')
+        return _json(script)
+    steps = ",\n".join(f"  {_json(step)}" for step in script.steps)
+    return _json(replace(script, steps=[])).replace('"steps":[]', f'\n "steps":[\n{steps}\n ]')
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).replace(OWN_FOLDER, OWN_FOLDER_IN_SCRIPTS).decode()
 
 
 def read(path: str) -> Script | trials.Run:
@@ -129,7 +136,7 @@ def read(path: str) -> Script | trials.Run:
             text = file.read(MOST_BYTES + 1)
         if len(text) > MOST_BYTES:
             raise Error(f"{printable(path)}: a script is {MOST_BYTES >> 20}M at most")
-        text = text.removeprefix(b"\xef\xbb\xbf")
+        text = text.removeprefix(b"\xef\xbb\xbf").replace(OWN_FOLDER_IN_SCRIPTS, OWN_FOLDER)
         is_trial = "trial" in msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         script: Script | trials.Run = msgspec.json.decode(text, type=trials.Run if is_trial else Script)
     except OSError as error:

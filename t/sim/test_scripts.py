@@ -25,3 +25,10 @@ def test_a_seed_that_is_written_out_and_read_back_gives_the_same_run(seed, tmp_p
     drawn = run_script(script, draw_steps=True)
     (tmp_path / "script.json").write_text(shrink.encode(script))
     assert run_script(shrink.read(str(tmp_path / "script.json"))).checker.eventlogs == drawn.checker.eventlogs
+
+
+def test_a_script_does_not_say_where_fluxlite_is_installed():
+    options = Options(features=("Perilog",))
+    scripts = [shrink.encode(Script(draw_scenario(seed, options), 6.0)) for seed in range(20)]
+    assert any("$SIM/features/epilog.d" in script for script in scripts)
+    assert not any(str(Path(shrink.__file__).parent) in script for script in scripts)

@@ -12,7 +12,6 @@ from fluxlite.formats import hostlist, idset
 from fluxlite.formats.resource_set import ResourceSet
 from fluxlite.sim.checks.sharing import ReservationsHold
 from fluxlite.sim.eventlogs.stored import audit_instance, bookings_of
-from fluxlite.sim.seeds import run_seed
 from fluxlite.sim.timeline import Chart, ChartedNode, extent
 
 
@@ -63,6 +62,8 @@ def _of_instance(args: Namespace) -> Chart:
 
 
 def _of_seed(args: Namespace) -> Chart:
+    from fluxlite.sim.seeds import run_seed  # It imports trio, which only a seed needs.
+
     world = run_seed(args.seed, sim_options.world_options(args))
     nodes = {
         machine.rank: ChartedNode(world.hosts[machine.rank], (1 << sum(machine.hardware.sockets)) - 1)
