@@ -48,10 +48,12 @@ class SortedKeys:
         self.first = pages[0][0]
 
     def remove(self, key: int) -> None:
+        """Raises `KeyError` if it is not there."""
         pages, at, index = self._pages, 0, 0
         if key != self.first:
             at = bisect_left(pages, key, key=_last)
-            index = bisect_left(pages[at], key)
+            if at == len(pages) or pages[at][index := bisect_left(pages[at], key)] != key:
+                raise KeyError(key)
         del pages[at][index]
         if not pages[at]:
             del pages[at]

@@ -1,6 +1,8 @@
 import gc
 from random import Random
 
+import pytest
+
 from fluxlite.formats import sorted_keys
 
 
@@ -15,6 +17,17 @@ def test_the_first_key_is_the_lowest_while_pages_split_and_go(monkeypatch):
             present.add(key)
             keys.add(key)
         assert keys.first == min(present, default=None)
+
+
+@pytest.mark.parametrize("absent", [5, 15, 25])
+def test_removing_a_key_that_is_not_there_raises_and_takes_no_other(absent):
+    keys = sorted_keys.SortedKeys()
+    keys.add(10)
+    keys.add(20)
+    with pytest.raises(KeyError):
+        keys.remove(absent)
+    keys.remove(10)
+    assert keys.first == 20
 
 
 def test_the_collector_finds_none_of_many_keys():

@@ -144,3 +144,15 @@ def test_of_the_jobs_that_a_plugin_names_only_those_that_wait_get_new_priorities
         stored = dict(cluster._broker.own.query("SELECT id, priority FROM job_records"))
         assert stored == {running: 16_000, ended: 16_000, other: 16_000, named: 21_000}
         assert cluster.events(named).count("priority") == 2
+
+
+def test_a_plugin_that_names_jobs_by_other_than_their_ids_is_refused():
+    class Mistaken(Plugin):
+        def __init__(self):
+            self.instance.reprioritize_jobs(self.instance.jobs())
+
+    with Cluster(cores=1) as cluster:
+        job = waiting(cluster)
+        with pytest.raises(Error, match="integer"):
+            cluster.load(Mistaken)
+        assert cluster.states(job) == ["SCHED"]

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, index
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -159,7 +159,8 @@ class InstanceView:
         self.plugin.do(self.backend.loop_guard.ask_again, self.backend.scheduling.reconsider, userid)
 
     def reprioritize_jobs(self, ids: Iterable[int]) -> None:
-        self.plugin.do(self._reprioritize_jobs, list(ids))
+        # Checked now: once it is staged, a mistake would be the job manager's and not the plugin's.
+        self.plugin.do(self._reprioritize_jobs, list(map(index, ids)))
 
     def _reprioritize_jobs(self, ids: list[int]) -> None:
         table, guard, scheduling = self.backend.table, self.backend.loop_guard, self.backend.scheduling
