@@ -36,13 +36,13 @@ _encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circul
 def parse_json(text: bytes, *, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH) -> Any:
     """Read JSON in UTF-8, within limits."""
     check_size(text, max_bytes)
-    return _load_json(decode(text, "utf-8"), max_depth)
+    return _load_json(_decode(text, "utf-8"), max_depth)
 
 
 def parse(text: bytes, *, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH) -> Any:
     """Read JSON or YAML as an editor may have saved it. The result holds only what JSON can."""
     check_size(text, max_bytes)
-    source = decode(text, "utf-8-sig")
+    source = _decode(text, "utf-8-sig")
     try:
         return _load_json(source, max_depth)
     except _NotJson as error:
@@ -86,7 +86,7 @@ def check_size(text: bytes, max_bytes: int) -> None:
         raise FormatError(f"the document is larger than the limit of {size.encode(max_bytes)}")
 
 
-def decode(text: bytes, encoding: str) -> str:
+def _decode(text: bytes, encoding: str) -> str:
     try:
         return text.decode(encoding)
     except UnicodeDecodeError as error:

@@ -109,11 +109,16 @@ def test_the_longest_command_that_linux_runs_is_not_too_many_values(leader):
 
 @pytest.mark.parametrize(
     ("last", "cause"),
-    [(b"1e999", "not a finite"), (b"[" * 61 + b"]" * 61, "nested deeper"), (b'"\xff"', "not UTF-8")],
+    [(b"1e999", "not a finite"), (b"[" * 61 + b"]" * 61, "nested deeper"), (b'"\xff"', "not UTF-8$")],
 )
 def test_what_no_decoder_would_take_is_refused(leader, last, cause):
     with pytest.raises(Error, match=cause):
         submit(leader, with_user(b'{"a":[%b%b]}' % (b"0," * MANY, last)))
+
+
+def test_a_missing_delimiter_is_not_blamed_on_a_limit(leader):
+    with pytest.raises(Error, match=r"expecting ',' delimiter$"):
+        submit(leader, with_user(b"[1 2]"))
 
 
 def random_value(chance, depth):

@@ -12,6 +12,7 @@ from itertools import accumulate
 
 import msgspec
 
+from fluxlite.errors import FormatError
 from fluxlite.formats import document
 from fluxlite.formats.jobspec import SYSTEM_KEYS
 
@@ -107,7 +108,10 @@ def _without_strings(text: memoryview) -> Iterator[bytes]:
     while at < len(text):
         end = comma.end() if (comma := _COMMA.search(text, at + PIECE_BYTES)) else len(text)
         piece, at = bytes(text[at:end]), end
-        document.decode(piece, "utf-8")
+        try:
+            piece.decode()
+        except UnicodeDecodeError:  # Its position counts from the start of the piece.
+            raise FormatError("the document is not UTF-8") from None
         parts = piece.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')
         yield b"".join(parts[is_in_string::2])
         is_in_string ^= len(parts) % 2 == 0

@@ -67,5 +67,5 @@ def outline_all(
 
 
 def invalid(what: str, error: Error) -> Error:
-    limit = " (see limits.jobspec-size and limits.jobspec-depth)" if "limit" in str(error) else ""
+    limit = " (see limits.jobspec-size and limits.jobspec-depth)" if "the limit" in str(error) else ""
     return Error(f"invalid {what}: {error}{limit}")
