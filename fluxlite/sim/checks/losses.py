@@ -63,7 +63,8 @@ class SteadyClock(Check):
         self._boot = ""
         self._grants: set[int] = set()  # The clock may be set between one job and the next.
         self._ahead_s: float | None = None  # Of true time, while jobs hold resources.
-        self._due: dict[tuple[int, int], float] = {}  # When each attempt's limit truly ends.
+        # When each attempt's limit truly ends. A shell that starts may have any that the attempt has had.
+        self._due: dict[tuple[int, int], list[float]] = {}
 
     def committed(self, news: list[tuple[Attempt, Entry]], saved: list[Saved]) -> None:
         before = self._latest
@@ -71,9 +72,14 @@ class SteadyClock(Check):
             self._latest = max(self._latest, entry.timestamp)
             if entry.timestamp < before - SLACK_S:
                 self.fail("I9", f"timestamps go back by {before - entry.timestamp:.1f} s", attempt.job)
-            if entry.name == "alloc" and attempt.resources.expiration:
-                left_s = attempt.resources.expiration - self.now()
-                self._due[attempt.job, attempt.number] = self.world.clock.now + left_s
+            if entry.name in ("alloc", "resource-update"):
+                key, expiration = (attempt.job, attempt.number), attempt.expiration
+                if entry.name == "alloc":
+                    self._due[key] = []
+                if expiration and key in self._due:
+                    self._due[key].append(self.world.clock.now + expiration - self.now())
+                else:
+                    self._due.pop(key, None)
 
     def settled(self, leader: SimBroker) -> None:
         ahead_s, before_s = leader.clock.now() - self.world.clock.now, self._ahead_s
@@ -98,8 +104,6 @@ class SteadyClock(Check):
         granted = self.record.audit.jobs[job].attempts[run.key.attempt - 1].resources
         # A job with no limit of its own has its reservation's.
         limit_s = self._jobs.asked[job].duration or granted.expiration - granted.starttime
-        latest = max(due, self.world.clock.now + limit_s)
-        if not due - SLACK_S <= set_for <= latest + SLACK_S:
-            self.fail(
-                "I9", f"rank {run.rank} has the limit of job {f58(job)} wrong by {set_for - due:.1f} s", job
-            )
+        if not min(due) - SLACK_S <= set_for <= max(*due, self.world.clock.now + limit_s) + SLACK_S:
+            wrong_s = set_for - due[-1]
+            self.fail("I9", f"rank {run.rank} has the limit of job {f58(job)} wrong by {wrong_s:.1f} s", job)
