@@ -108,11 +108,13 @@ class FirstInLine(Check):
         victims = [each for each in holdings if each.grant in grants]
         if capacity.reservations or list(self.line(capacity))[:1] != [request] or not victims:
             return
-        if self._are_being_stopped() - grants:
+        stopping = self._are_being_stopped()
+        new = [each for each in victims if each.grant not in stopping]  # It is too late to spare the others.
+        if stopping - grants or not new:
             return
-        top = max(each.priority for each in victims)
+        top = max(each.priority for each in new)
         lower = [each for each in self._preemptible(request, SEARCH_S) if each.priority < top]
-        for spared in [lower, *([other for other in victims if other is not each] for each in victims)]:
+        for spared in [lower, *([other for other in victims if other is not each] for each in new)]:
             if capacity.fits(request, [each.resources for each in holdings if each not in spared], None):
                 self.fail("preemption", f"job {f58(job)} takes more victims, or dearer, than it needs", job)
 

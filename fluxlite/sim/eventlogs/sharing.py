@@ -10,6 +10,7 @@ from fluxlite.formats.rank_mask import Ranks
 from fluxlite.sim.eventlogs.history import Attempt, History, Violation
 
 TURN_S = 0.25  # A prolog's time may be given back in the turn that brings news of a reservation.
+ROUNDING_S = 1e-6  # Two readings of one moment may differ in their last digit.
 
 
 class Booking(NamedTuple):
@@ -47,7 +48,7 @@ def trespasses(attempt: Attempt, bookings: Sequence[Booking]) -> Iterator[Violat
     for time, expiration in attempt.limits if attempt.grant and attempt.fatal != "alloc-check" else ():
         end, is_first = expiration or math.inf, not before
         for each in bookings if end > before else ():
-            if not each.made + (0 if is_first else TURN_S) < time < min(each.withdrawn, each.end):
+            if not each.made + (ROUNDING_S if is_first else TURN_S) < time < min(each.withdrawn, each.end):
                 continue
             if each.name != attempt.reservation:
                 if each.ranks & ranks and end > each.start:

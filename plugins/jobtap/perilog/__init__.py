@@ -21,8 +21,10 @@ class Perilog(Plugin):
     def __init__(self) -> None:
         self.plans: dict[Kind, Plan] = {}
         self.under_way: dict[tuple[int, Kind], dict[str, Hold]] = {}
-        # By job and then by unit, the ranks where an epilog has failed, while others are still to run.
-        self.failed = self.instance.saved("failed", dict[int, dict[str, str]]) or {}
+
+    def failed(self) -> dict[int, dict[str, str]]:
+        """By job and then by unit, the ranks where an epilog has failed, while others are still to run."""
+        return self.instance.saved("failed", dict[int, dict[str, str]]) or {}
 
     @on("conf.update")
     def configure(self, config: Config) -> None:
@@ -37,6 +39,7 @@ class Perilog(Plugin):
         self.plans = plans
         self.instance.listen("prolog" in plans, self.prolog)
         self.instance.listen("epilog" in plans, self.epilog)
+        self.instance.listen(bool(plans or self.under_way), self.freed)
 
     @on("job.prolog")
     def prolog(self, job: Job) -> None:
@@ -45,6 +48,12 @@ class Perilog(Plugin):
     @on("job.epilog")
     def epilog(self, job: Job) -> None:
         self.advance(job, self.plans["epilog"])
+
+    @on("job.event.free")
+    def freed(self, job: Job, context: Mapping[str, Any]) -> None:
+        """During a reload the old plugin may see a job's last unit end, and then this one is not told."""
+        self.under_way.pop((job.id, "prolog"), None)
+        self.under_way.pop((job.id, "epilog"), None)
 
     def advance(self, job: Job, plan: Plan) -> None:
         """Start every step whose turn has come. A job keeps its plan if the configuration changes."""
@@ -58,13 +67,13 @@ class Perilog(Plugin):
                     self.start(job, plan, step, holds[name])
         if not any(hold.open for hold in holds.values()):
             del self.under_way[job.id, plan.kind]
-            if self.failed.pop(job.id, None):
-                self.instance.save("failed", self.failed)
+            if plan.kind == "epilog" and (failed := self.failed()).pop(job.id, None):
+                self.instance.save("failed", failed)
 
     def start(self, job: Job, plan: Plan, step: Step, hold: Hold) -> None:
         skipped = {
             rank: Outcome(EXIT_FAILURE, f"not run, since {other} failed", began=False)
-            for other, ranks in self.failed.get(job.id, {}).items()
+            for other, ranks in self.failed().get(job.id, {}).items()
             if other in step.requires
             for rank in parse_idset(ranks)
         }
@@ -94,8 +103,9 @@ class Perilog(Plugin):
             hold.finish()
         unmet = job.ranks if hold.cancelled and hold.status else sorted(faults)  # It may be half done on any.
         if unmet and plan.kind == "epilog" and not step.last:
-            self.failed.setdefault(job.id, {})[name] = format_idset(unmet)
-            self.instance.save("failed", self.failed)
+            failed = self.failed()
+            failed.setdefault(job.id, {})[name] = format_idset(unmet)
+            self.instance.save("failed", failed)
         self.advance(job, plan)
 
     @on("job.event.epilog-finish")
