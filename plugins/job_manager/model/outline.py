@@ -44,7 +44,7 @@ class _Jobspec(msgspec.Struct, forbid_unknown_fields=True):
 class Outline:
     def __init__(self, jobspec: bytes, needed: Collection[str] = ()) -> None:
         """`needed` are paths that are to be changed. Whatever is wrong with it is left for its decoder."""
-        self.text = jobspec
+        self.text = self._whole = jobspec
         self._bulk: list[tuple[msgspec.Raw, int]] = []  # Each with its depth.
         self._hidden: list[str] = []  # Their paths.
         self._needed = needed
@@ -78,6 +78,8 @@ class Outline:
 
     def filled(self, text: bytes) -> bytes:
         """`text` is the outline's, or what `document.dump` makes of a changed copy."""
+        if text is self.text:
+            return self._whole  # No copy, since fresh memory is most of the cost.
         if not self._bulk:
             return text
         parts = re.split(rb'\{"%b":(\d+)\}' % self._mark, text)
