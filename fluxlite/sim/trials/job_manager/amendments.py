@@ -42,7 +42,7 @@ class Job:
 
 class Amendments(JobManagerTrial):
     promise = "lasting"
-    moves = 50
+    moves = 44
     per_seed = 0.08
     plugins = ("amender",)
     foreseen = "urgency", "memo", "jobspec-update", "plugin-data", "backup.saved", "exception"
@@ -81,6 +81,19 @@ class Amendments(JobManagerTrial):
         self.leader.broker.post(AppendEntry(id, "backup.saved"))
         self.expect("an ended job is at", self.leader.broker.ask(Locate(id)), None)
         self.ask("job-manager.memo", OWNER, "is inactive", id=id, values={"late": True})
+
+    @move(0.5)
+    def end_in_one_commit(self) -> None:
+        """Jobs are numbered as they end, whichever had an entry first."""
+        ids = self.submit({}, copies=2)
+        self.send("job-manager.memo", id=ids[0], values={"a": 1})
+        self.due(ids[0], "memo")
+        for id in reversed(ids):
+            self.send("job-manager.raise", ids=[id])
+            self.due(id, "exception")
+        self.leader.settle()
+        last = self.leader.broker.own.query("SELECT id FROM jobs ORDER BY ended DESC LIMIT 2")
+        self.expect("the last jobs to end are", [id for (id,) in last], ids)
 
     @move(1)
     def name_wrongly(self) -> None:
@@ -132,13 +145,13 @@ class Amendments(JobManagerTrial):
         self.due(id, "memo", a=half)
         self.due(id, "exception")
 
-    @move(7)
+    @move(5)
     def update(self) -> None:
-        (id, job), key, value = (
-            self._a_job(),
-            self.random.choice(["", "a", "a", "b"]),
-            self.one_of(VALUES[1:]),
-        )
+        id, job = self._a_job()
+        for key in self.random.choices(["", "a", "a", "b"], k=3):
+            self._update(id, job, key, self.one_of(VALUES[1:]))
+
+    def _update(self, id: int, job: Job, key: str, value: object) -> None:
         changes: dict[str, object] = (
             {f"attributes.user.{key}": value} if key else {"attributes.user": {"b": value}}
         )

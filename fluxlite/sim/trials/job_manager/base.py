@@ -26,6 +26,7 @@ from fluxlite.sim.checks.leftovers import parts_of, remembered
 from fluxlite.sim.eventlogs.history import History
 from fluxlite.sim.features.workload import jobspec
 from fluxlite.sim.trials.job_manager.leader import Leader, Sent
+from fluxlite.sim.trials.job_manager.listing import compare_listing
 from fluxlite.sim.trials.trial import Broken, Note, Trial, expect
 
 T = TypeVar("T")
@@ -95,6 +96,8 @@ class JobManagerTrial(Trial):
         self._compare_entries()
         if self.news:
             self._compare_counts()
+        for id in self.news.keys() & self.jobs.keys():
+            compare_listing(self.leader.broker.own, self.jobs[id])
         self.news = {}
         self.leader.records.clear()
 

@@ -1,5 +1,6 @@
 """A job waits for other jobs and for sweeps just as long as each scheme says, and is told why."""
 
+from itertools import takewhile
 from typing import Any
 
 from fluxlite.broker.virtual import OWNER
@@ -62,7 +63,9 @@ class Dependencies(SweepsAndJobs):
     @move(4)
     def begin_sweep(self) -> None:
         userid = self._user()
-        self.begin(userid, self.options(userid), self.random.randint(1, 3))
+        self.begin(
+            userid, self.options(userid), self.random.randint(1, 3), step=self.random.choice([1, 1, 2])
+        )
 
     @move(3)
     def submit_job(self) -> None:
@@ -107,7 +110,9 @@ class Dependencies(SweepsAndJobs):
                 self._open[id] = waits
             return
         size, name = self.random.randint(1, 3), f"aftercorr={f58(sweep.id)}"
-        waits = [Wait("afterok", jobs[-1], name) for jobs in sweep.points.values()][:size]
+        waits = [
+            Wait("afterok", sweep.points[at][-1], name) for at in takewhile(sweep.points.get, range(size))
+        ]
         refusals = [self._refusal(userid, [wait]) for wait in waits]
         refusals += [f"has no point {len(waits)}"] * (size > len(waits))
         refusal = next(filter(None, refusals), "")

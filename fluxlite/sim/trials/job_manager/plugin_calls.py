@@ -24,6 +24,11 @@ class Counter(jobtap.Plugin):
             self.instance.save("total", total)
         return total, request.userid, request.is_owner
 
+    @jobtap.on("request.state")
+    def state(self, request: jobtap.Request, id: int) -> str | None:
+        job = self.instance.job(id)
+        return job.state if job else None
+
     @jobtap.on("request.pad")
     def pad(self, request: jobtap.Request, size: int = 0) -> object:
         if not size:
@@ -88,7 +93,7 @@ class PluginCalls(JobManagerTrial):
     def call_wrongly(self) -> None:
         self._call("pad", GUEST, DENIED, size=1)
         self._call("add", OWNER, "needs a value for amount")
-        self._call("other", OWNER, "(it has add, pad, slow)")
+        self._call("other", OWNER, "(it has add, state, pad, slow)")
         self._call("ad", OWNER, "did you mean")
         self._call("pad", OWNER, MISTAKE)
         self._call("pad", OWNER, "JSON has no object", size=-1)
@@ -96,6 +101,13 @@ class PluginCalls(JobManagerTrial):
         self._call("pad", size=ANSWER_BYTES - 2)
         self.ask("jobtap.call", OWNER, "no plugin", plugin="other", name="add")
         self.ask("jobtap.call", OWNER, "(it has none)", plugin="priority-default", name="add")
+
+    @move(0.7)
+    def call_after_a_cancel(self) -> None:
+        """In the same turn."""
+        [id] = self.submit({}, urgency=0)
+        self.send("job-manager.raise", ids=[id])
+        self.expect("a plugin finds a cancelled job", self._call("state", id=id), "INACTIVE")
 
     @move(4)
     def call_slowly(self) -> None:

@@ -1,18 +1,18 @@
 """Queues: their switches, defaults and counts, those who wait for them to empty, and shutdown."""
 
 import shlex
-from typing import Any
+from typing import Any, cast
 
 from fluxlite import jobtap
 from fluxlite.broker.virtual import OWNER
 from fluxlite.errors import Error
 from fluxlite.formats.jobid import f58
-from fluxlite.messages.jobs import Quiesce
+from fluxlite.messages.jobs import Locate, Quiesce, State, Whereabouts
 from fluxlite.sim.eventlogs.history import History
 from fluxlite.sim.trials.job_manager import by_name
 from fluxlite.sim.trials.job_manager.base import GUEST, PENDING, JobManagerTrial, first_of
 from fluxlite.sim.trials.job_manager.leader import Sent
-from fluxlite.sim.trials.job_manager.neighbours import IN_LINE
+from fluxlite.sim.trials.job_manager.neighbours import IN_LINE, TOO_BIG, mask
 from fluxlite.sim.trials.trial import move
 
 QUEUES: dict[str, Any] = {
@@ -26,7 +26,7 @@ TOO_LONG = "exceeds the limit of 10s"
 
 class Queues(JobManagerTrial):
     promise = "order"
-    moves = 65
+    moves = 60
     per_seed = 0.13
     plugins = "limits", "updates", by_name.NAME
     foreseen = ("exception",)
@@ -48,6 +48,7 @@ class Queues(JobManagerTrial):
 
     def _draw_config(self) -> dict[str, Any]:
         names = [name for name in QUEUES if self.chance(0.6)] if self.chance(0.85) else []
+        names = ["short"] if self.chance(0.2) else names  # Then some jobs have nowhere to go.
         self._names, self._default = names or [""], self.random.choice([None, *names])
         self._stops_on_restart = self.chance(0.5)
         return {
@@ -61,6 +62,16 @@ class Queues(JobManagerTrial):
     @move(4)
     def reconfigure(self) -> None:
         self.configure(self._draw_config())
+
+    @move(3)
+    def ask_of_a_stranded_job(self) -> None:
+        """While no queue has the nodes for it."""
+        job = self.one_of(each for each in self.in_state("SCHED") if "moves it" in self._why(each))
+        size, self.scheduler.size = self.scheduler.size, 0
+        answer = self.shown("job-manager.why", id=job.id)
+        self.scheduler.size = size
+        if TOO_BIG not in answer and TOO_LONG not in answer:
+            self.fail(f"job {f58(job.id)} fits no queue, and is told: {answer}")
 
     @move(0.4)
     def configure_wrongly(self) -> None:
@@ -115,10 +126,15 @@ class Queues(JobManagerTrial):
             self._queue_of[id], self._limit_of[id] = queue, limit_s
             self.expect("a job's time limit is", self.view(id).duration, limit_s)
 
-    @move(6)
+    @move(5)
     def update_job(self) -> None:
         """The owner may let a job past the limit on its time, but not move it there."""
-        job, userid = self.one_of(self.in_state(*PENDING)), self.random.choice([OWNER, GUEST])
+        job = self.one_of(self.in_state(*PENDING))
+        for userid in OWNER, self.random.choice([OWNER, GUEST, GUEST]):
+            self.look()
+            self._update(job, userid)
+
+    def _update(self, job: History, userid: int) -> None:
         queue, limit_s = self._queue_of[job.id], self._limit_of[job.id]
         if self.chance(0.5):
             queue = self.one_of([*self._names, "short"])
@@ -127,13 +143,24 @@ class Queues(JobManagerTrial):
         else:
             limit_s, refusal = self.one_of([0, 8, 20]), ""
             changes = {"attributes.system.duration": limit_s}
-            changes |= {"attributes.system.job.name": "plain"} if self.chance(0.5) else {}
+            changes |= {"attributes.system.job.name": "plain"} if self.chance(0.6) else {}
         is_held_to_limit = userid != OWNER or "attributes.system.queue" in changes
         if is_held_to_limit and queue == "short" in self._names and not 0 < limit_s <= 10:
             refusal = refusal or TOO_LONG
         self.ask("job-manager.update", userid, refusal, id=job.id, changes=changes)
         if not refusal:
             self._queue_of[job.id], self._limit_of[job.id] = queue, limit_s
+
+    @move(1)
+    def update_too_late(self) -> None:
+        changes = {"attributes.system.duration": 8}
+        self.ask(
+            "job-manager.update",
+            OWNER,
+            "only a running job's",
+            id=self.one_of(self.in_state("CLEANUP")).id,
+            changes=changes,
+        )
 
     @move(12)
     def advance_job(self) -> None:
@@ -217,7 +244,16 @@ class Queues(JobManagerTrial):
             "running": self._count([name], "RUN", "CLEANUP"),
         }
 
+    def _compare_whereabouts(self, job: History) -> None:
+        if job.state != "INACTIVE":
+            due = Whereabouts(GUEST, cast(State, job.state), 1, mask({0} if job.state == "RUN" else set()))
+            self.expect(f"job {f58(job.id)} is at", self.leader.broker.ask(Locate(job.id)), due)
+        elif job.attempts[-1].fatal is None:
+            self.expect_why(job.id, "It has ended: COMPLETED.")
+
     def compare(self) -> None:
+        for id in self.news:
+            self._compare_whereabouts(self.jobs[id])
         obstacles = {job.id: self._why(job) for job in self.in_state("SCHED")}
         in_line = {id for id, obstacle in obstacles.items() if not obstacle}
         self.expect("the jobs in line are", self.scheduler.waiting.keys(), in_line)

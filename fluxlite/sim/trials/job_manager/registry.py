@@ -9,6 +9,7 @@ from fluxlite.sim.trials.job_manager.node_cleanup import NodeCleanup
 from fluxlite.sim.trials.job_manager.offers import Offers
 from fluxlite.sim.trials.job_manager.plugin_calls import PluginCalls
 from fluxlite.sim.trials.job_manager.queues import Queues
+from fluxlite.sim.trials.job_manager.recoveries import Recoveries
 from fluxlite.sim.trials.job_manager.selections import Selections
 from fluxlite.sim.trials.job_manager.singletons import SingletonsAndTimes
 from fluxlite.sim.trials.job_manager.submissions import Submissions
@@ -32,4 +33,5 @@ JOB_MANAGER: tuple[type[Trial], ...] = (
     Sweeps,
     Dependencies,
     SingletonsAndTimes,
+    Recoveries,
 )

@@ -6,6 +6,7 @@ from fluxlite import jobtap
 from fluxlite.broker.virtual import OWNER
 from fluxlite.formats.jobid import f58
 from fluxlite.messages.exec import TASKS
+from fluxlite.messages.jobs import RaiseException
 from fluxlite.sim.eventlogs.history import History
 from fluxlite.sim.trials.job_manager import by_name
 from fluxlite.sim.trials.job_manager.base import DENIED, GUEST, NO_JOB, OTHER_GUEST, PENDING, JobManagerTrial
@@ -18,7 +19,7 @@ Selection = dict[str, Any]
 
 
 class Selections(JobManagerTrial):
-    moves = 36
+    moves = 30
     per_seed = 0.11
     sliced = 0.9
     plugins = "updates", by_name.NAME
@@ -164,27 +165,94 @@ class Selections(JobManagerTrial):
         self.send("job-manager.raise", dry_run=True)
         self.leader.broker.turn()
         self.read()
+        updates = []
         for job in [each for each in self.active.values() if self.chance(0.7)]:
             if job.state in PENDING and job in jobs and self.chance(0.4):
-                queue = "b" if self._queue_of[job.id] == "a" else "a"
-                self.send("job-manager.update", id=job.id, changes={"attributes.system.queue": queue})
+                changes = {"attributes.system.queue": "b" if self._queue_of[job.id] == "a" else "a"}
+                updates.append(self.send("job-manager.update", id=job.id, changes=changes))
             elif job.state == "DEPEND" and job in jobs and self.chance(0.7):
                 self.holds[job.id].finish(1)
             elif job.state != "CLEANUP" or job in others:
                 self._advance(job)
         self.leader.broker.turn()
+        for sent in updates:
+            if "is inactive" not in str(sent.reply):
+                self.fail(f"an update of a job that a cancel covers has {sent.reply}")
         if self.chance(0.5):
-            self.say("the job manager crashes")
-            self.leader.stop()
-            self.pass_s(0.001)  # No restart is as quick as the steps between a turn's timestamps.
-            self.leader.start()
+            self._crash()
         if self.chance(0.5):
             self._submit(16)
+
+    def _crash(self) -> None:
+        self.say("the job manager crashes")
+        self.leader.stop()
+        self.pass_s(0.001)  # No restart is as quick as the steps between a turn's timestamps.
+        self.leader.start()
+
+    def _load(self) -> None:
+        """And take no turn more."""
+        while "job-manager.raise" not in self.leader.broker.services:
+            self.leader.broker.turn()
+
+    @move(0.7)
+    def cancel_between_crashes(self) -> None:
+        """An order that was recovered outlasts the next one, which here covers no job."""
+        self.only_if(len(self.active) > 3 and all(self._has_room(job, "", 1) for job in self.active.values()))
+        note = self.token()
+        for id in self.active:
+            self.due(id, "exception", type="cancel", note=note)
+        self._crash()
+        for queue in None, "c":
+            self._load()
+            self.send("job-manager.raise", note=note, queue=queue)
+            self.leader.broker.turn()
+            self._crash()
+
+    @move(4)
+    def warn_while_jobs_move(self) -> None:
+        """One that is not fatal reaches a job later, and goes by the state that it had."""
+        running = [job for job in self.in_state("RUN") if "epilog" in self.view(job.id).name]
+        self.only_if(running and len(self.active) > 2)
+        self.nodes.are_prompt = False
+        for job in running[-1:] * self._has_room(running[-1], "", 1):
+            self.ask("job-manager.raise", ids=[job.id], type="other")
+            self.due(job.id, "exception", type="other")
+        self.nodes.are_prompt = True
+        self.read()
+        states, note = self.one_of([["RUN"], ["CLEANUP"], STATES]), self.token()
+        for job in self.in_state(*states):
+            if self._has_room(job, "", 1):
+                self.due(job.id, "exception", severity=1, note=note)
+        self.send("job-manager.raise", states=states, severity=1, note=note)
+        for job in running:
+            self.end_tasks(job.id)
+        for job in self.in_state("DEPEND") if states == STATES else ():
+            self.holds[job.id].finish()
+
+    @move(3)
+    def ask_in_the_same_turn(self) -> None:
+        """A request finds jobs as far on as all before it lets them go."""
+        job = self.one_of(self.in_state("DEPEND", "CLEANUP"))
+        waiting = [each for each in self.active.values() if each.state == "SCHED" or each is job]
+        self.only_if(all(self._has_room(each, "", 1) for each in waiting))
+        self.holds[job.id].finish()
+        if job.state == "CLEANUP":
+            self.ask("job-manager.memo", OWNER, "is inactive", id=job.id, values={"late": True})
+            return
+        self.send("job-manager.raise", states=["SCHED"])
+        for each in waiting:
+            self.due(each.id, "exception", type="cancel")
 
     @move(1.5)
     def raise_too_many(self) -> None:
         job = self.one_of(each for each in self.in_state("RUN") if "epilog" in self.view(each.id).name)
-        for kind, severity in [("other", 1)] * (MOST_EXCEPTIONS + 1) + [("other", 0), ("cancel", 0)] * 2:
+        for kind, severity in [("other", 1)] * (MOST_EXCEPTIONS + 1) + [
+            ("other", 0),
+            ("other", 0),
+            ("cancel", 0),
+            ("cancel", 0),
+            ("other", 0),
+        ]:
             has_room, note = self._has_room(job, kind, severity), self.token()
             result = self.ask("job-manager.raise", ids=[job.id], type=kind, severity=severity, note=note)
             self._expect_affected(result, [job] * has_room, [])
@@ -201,16 +269,30 @@ class Selections(JobManagerTrial):
         self.read()
         for _ in range(2 if job.id in self.active else 1):
             self.due(job.id, "exception", type="cancel")
+        others = [NO_JOB + number for number in range(FEW_IDS)]  # With these it is an order.
         for _ in range(2):
-            self.ask("job-manager.raise", ids=[job.id])
+            self.ask("job-manager.raise", ids=[job.id, *others * self.chance(0.7)])
+
+    @move(1.5)
+    def repeat_in_vain(self) -> None:
+        """Only a user's fatal exception is taken again for an epilog."""
+        job = self.one_of(each for each in self.in_state("RUN") if "epilog" in self.view(each.id).name)
+        self.only_if(not job.attempts[-1].exceptions)
+        for _ in range(2):
+            self.leader.broker.post(RaiseException(job.id, "gpu", 0, "it has gone"))
+            self.leader.settle()
+            self.ask("job-manager.raise", ids=[job.id], severity=1)
+        self.due(job.id, "exception", type="gpu")
+        self.due(job.id, "exception", severity=1)
 
     @move(1.5)
     def ask_too_much(self) -> None:
         self.ask("job-manager.raise", GUEST, DENIED, userid=OWNER)
         self.ask("job-manager.kill", OWNER, "over the limit", ids=[NO_JOB] * (MOST_IDS + 1))
         for userid in OWNER, GUEST:
-            sent = [self.send("job-manager.raise", userid, dry_run=True) for _ in range(MOST_ORDERS + 1)]
-            sent.append(self.send("job-manager.raise", userid, ids=[NO_JOB + n for n in range(FEW_IDS)]))
+            sent = [self.send("job-manager.raise", userid, dry_run=True) for _ in range(MOST_ORDERS)]
+            for count in FEW_IDS + 1, FEW_IDS:
+                sent.append(self.send("job-manager.raise", userid, ids=[NO_JOB + n for n in range(count)]))
             self.leader.settle()
             refused = [number for number, each in enumerate(sent) if each.reply is None or each.reply.error]
             self.expect("the requests that are one too many are", refused, [MOST_ORDERS] * (userid == GUEST))

@@ -1,7 +1,9 @@
 """Requests to submit, with many jobspecs, wrong ones and bulky ones: what is taken, and what is stored."""
 
 import json
+from itertools import islice
 from typing import Any, ClassVar, NamedTuple
+from unittest.mock import patch
 
 from msgspec.structs import replace
 
@@ -18,8 +20,9 @@ MOST_ACTIVE, MOST_OF_A_GUEST, MOST_DEPENDENCIES = 7, 3, 4
 MOST_BYTES, MOST_VALUES, MOST_DEPTH = 4096, 300, 12
 FLAGS = {"debug": 2, "waitable": 4, "novalidate": 8}
 DEFAULT_S = 77
+BULKY_BYTES = 500
 LONG_NAME = "n" * 1025
-GOOD_COMMANDS = ["true"], ["true", ""], ["/bin/false", "x"], ["sh", "-c", "é"], "one"
+GOOD_COMMANDS = "one", ["true"], ["true", ""], ["/bin/false", "x"], ["sh", "-c", "é"]
 GOOD_SYSTEMS: list[Any] = [{}, {"job": {"name": "given"}}, {"duration": 5, "bank": "own"}, {"job": {}}]
 # Each with the words of its refusal.
 COMMANDS: list[tuple[object, str]] = [
@@ -28,12 +31,15 @@ COMMANDS: list[tuple[object, str]] = [
     (["true", "x" * MOST_BYTES], "(see limits.jobspec-size"),
     ([LONG_NAME], ""),
 ]
-SYSTEMS: list[tuple[Any, str]] = [
-    *[(system, "") for system in GOOD_SYSTEMS * 3],
-    *[({"dependencies": [{"scheme": "hold", "value": each} for each in "ab"]}, "")] * 4,
+OBSTACLES: list[tuple[Any, str]] = [
     ({"alloc-bypass": {}}, "no plugin that honours it"),
     ({"notify": "end"}, "needs the plugin notify"),
     ({"nodes": 9}, TOO_BIG),
+]
+SYSTEMS: list[tuple[Any, str]] = [
+    *[(system, "") for system in GOOD_SYSTEMS * 3],
+    *[({"dependencies": [{"scheme": "hold", "value": each} for each in "ab"]}, "")] * 4,
+    *OBSTACLES,
 ]
 _STORED = "SELECT name, cc, jobspec_text, environment_text FROM job_records WHERE id = ?"
 
@@ -45,6 +51,7 @@ class Judge(jobtap.Plugin):
 
     @jobtap.on("bank.default")
     def bank(self, userid: int) -> str | None:
+        self.trial.whole_checks += 1
         return "guests" if userid == GUEST else None
 
     @jobtap.on("job.create")
@@ -57,7 +64,14 @@ class Judge(jobtap.Plugin):
     def validate(self, job: jobtap.Job) -> None:
         if _cc(job) == "2":
             job.hold("dependency", "of a refused job")
+            for other in islice(self.instance.jobs(), 1):
+                other.memo(refused=job.id)
+                self.trial.unheard_memos += 1
             raise jobtap.Reject("not this one")
+
+    @jobtap.on("job.event.memo")
+    def hear_of_memo(self, job: jobtap.Job) -> None:
+        self.trial.unheard_memos -= 1
 
     @jobtap.on("job.dependency.hold")
     def depend(self, job: jobtap.Job, value: str) -> None:
@@ -79,6 +93,12 @@ class Point(NamedTuple):
     fault: str  # Of the jobspec's text.
     obstacle: str  # To a job that no plugin has placed.
 
+    @classmethod
+    def of(cls, command: object, system: Any, cc: str = "0", fault: str = "", obstacle: str = "") -> "Point":
+        document = json.loads(jobspec([], **system))
+        document["tasks"][0]["command"] = command
+        return cls(document, {"A": "a"}, cc, fault, obstacle)
+
     @property
     def system(self) -> dict[str, Any]:
         return dict(self.jobspec["attributes"]["system"])
@@ -92,17 +112,24 @@ class Point(NamedTuple):
 
 class Submissions(JobManagerTrial):
     promise = "I2"
-    moves = 26
+    moves = 18
     per_seed = 0.1
     sliced = 0.5
     plugins = ("judge",)
 
     def prepare(self) -> dict[str, Any]:
         self.heard: list[tuple[str, int]] = []
+        self.whole_checks = 0  # Of jobspecs that name no bank.
+        self.unheard_memos = 0  # That were put on other jobs while one was being refused.
+        self._leaving: list[int] = []
         self._last: tuple[int, bytes, dict[str, Any], object] | None = None
         self.offer("judge", Judge)
         self.shrink("plugins.job_manager.services.submit.MOST_DEPENDENCIES", MOST_DEPENDENCIES)
-        for name, size in ("LEAST_JOBSPEC_BYTES", 500), ("LEAST_BULK_BYTES", 100), ("PIECE_BYTES", 200):
+        for name, size in (
+            ("LEAST_JOBSPEC_BYTES", BULKY_BYTES),
+            ("LEAST_BULK_BYTES", 100),
+            ("PIECE_BYTES", 200),
+        ):
             self.shrink(f"plugins.job_manager.model.outline.{name}", size)
         limits = {"active-jobs": MOST_ACTIVE, "guest-active-jobs": MOST_OF_A_GUEST}
         limits |= {"jobspec-size": MOST_BYTES, "jobspec-depth": MOST_DEPTH}
@@ -121,15 +148,11 @@ class Submissions(JobManagerTrial):
         for _ in range(choice([1, 2] if is_bulky else [1, 2, 3, 3, 4])):
             if self.chance(0.15):
                 system, obstacle = choice(SYSTEMS)
-            document, (command, fault) = (
-                json.loads(jobspec([], **system)),
-                choice(COMMANDS[: 8 if is_bulky else None]),
-            )
-            document["tasks"][0]["command"] = command
+            command, fault = choice(COMMANDS[: 8 if is_bulky else None])
+            point = Point.of(command, system, choice("0000000112"), fault, obstacle)
             if is_bulky:
-                document["attributes"]["user"] = {"data": [self.random.randrange(9)] * MOST_VALUES}
-            environment: dict[str, object] = {"A": choice("ab")} if self.chance(0.96) else {"A": 1}
-            point = Point(document, environment, choice("0000000112"), fault, obstacle)
+                point.jobspec["attributes"]["user"] = {"data": [self.random.randrange(9)] * MOST_VALUES}
+            point.environment["A"] = choice("ab") if self.chance(0.96) else 1
             points.append(points[-1]._replace(cc=point.cc) if points and self.chance(0.3) else point)
         return points
 
@@ -137,14 +160,15 @@ class Submissions(JobManagerTrial):
         """Of the last of these, and whether plugins get to see it."""
         point, before = points[-1], len(points) - 1
         dependencies = sum(len(each.system.get("dependencies", ())) for each in points)
-        own = sum(job.userid == userid for job in self.active.values())
+        users = [job.userid for job in self.active.values() if job.id not in self._leaving]
         early = point.fault or first_of(
             {
                 "name is over the limit": point.name == LONG_NAME,
                 "environment": point.environment["A"] == 1,
                 f"limit of {MOST_DEPENDENCIES} dependencies": dependencies > MOST_DEPENDENCIES,
-                "limits.active-jobs": len(self.active) + before >= MOST_ACTIVE,
-                "limits.guest-active-jobs": userid != OWNER and own + before >= MOST_OF_A_GUEST,
+                "limits.active-jobs": len(users) + before >= MOST_ACTIVE,
+                "limits.guest-active-jobs": userid != OWNER
+                and users.count(userid) + before >= MOST_OF_A_GUEST,
             }
         )
         is_waived = point.cc == "1" and "notify" not in point.system
@@ -163,9 +187,30 @@ class Submissions(JobManagerTrial):
 
     @move(20)
     def submit_points(self) -> None:
-        self.only_if(len(self.active) < MOST_ACTIVE or self.chance(0.2))
+        self.only_if(len(self.active) < MOST_ACTIVE or self.chance(0.3))
         userid, is_bulky = self.random.choice([OWNER, OWNER, GUEST]), self.chance(0.2)
-        points, flags = self._draw_points(is_bulky), self.some_of(list(FLAGS)[: 3 if userid == OWNER else 2])
+        flags = self.some_of(list(FLAGS)[: 3 if userid == OWNER else 2])
+        self._submit(self._draw_points(is_bulky), userid, flags)
+
+    @move(1)
+    def submit_alike(self) -> None:
+        """What is checked once for a request must hold for each of its jobs."""
+        for system in GOOD_SYSTEMS[:2]:
+            self._make_room(3)
+            self.whole_checks = 0
+            self._submit([Point.of(command, system) for command in GOOD_COMMANDS[1:4]], OWNER, [])
+            self.expect("the jobspecs that are checked whole are", self.whole_checks, 1)
+        for system, obstacle in [*OBSTACLES, ({}, "")]:
+            self._make_room(3)
+            self._submit([Point.of(["true"], system, cc, "", obstacle) for cc in "102"], OWNER, [])
+
+    def _make_room(self, jobs: int) -> None:
+        """No turn is taken, and yet the next request is to have the room."""
+        if ids := list(self.active)[: max(len(self.active) + jobs - MOST_ACTIVE, 0)]:
+            self.send("job-manager.raise", ids=ids)
+        self._leaving = ids
+
+    def _submit(self, points: list[Point], userid: int, flags: list[str]) -> None:
         refusals = [self._refusal(points[: count + 1], userid, flags) for count in range(len(points))]
         taken = next((count for count, (words, _) in enumerate(refusals) if words), len(points))
         payload, jobs = self._encode(points)
@@ -216,6 +261,7 @@ class Submissions(JobManagerTrial):
             (good.replace(b'["true"]', json.dumps(each).encode()), words) for each, words in COMMANDS if words
         ]
         others += [
+            (good.replace(b"true", LONG_NAME.encode()), "name is over the limit"),
             (good.replace(b'"version":1', b'"version":2'), "version"),
             (good.replace(b":1}}}", b":[]}}"), "invalid"),
         ]
@@ -227,22 +273,47 @@ class Submissions(JobManagerTrial):
             self.ask("job-manager.raise", ids=result["ids"])
         self.heard = []
 
-    @move(3)
+    @move(1)
     def submit_wrongly(self) -> None:
         plain, deep = jobspec(["true"]), json.loads("[" * MOST_DEPTH + "]" * MOST_DEPTH)
         bulk = [0] * MOST_VALUES
         requests: list[tuple[int, bytes, dict[str, Any], str]] = [
             (GUEST, plain, {"urgency": 17}, DENIED),
             (GUEST, plain, {"flags": ["novalidate"]}, DENIED),
-            (OWNER, plain, {"jobs": [(0, 2, None)]}, "that the request lacks"),
+            (OWNER, plain, {"jobs": [(0, 1, None), (0, 2, None)]}, "that the request lacks"),
             (OWNER, plain, {"jobs": [(2, 0, None)]}, "that the request lacks"),
             (OWNER, jobspec(["true"] * MOST_VALUES), {}, f"over the limit of {MOST_VALUES} values"),
             (OWNER, jobspec(["true"], site=[*bulk, deep]), {}, "deeper than the limit of 12 (see limits"),
             (OWNER, jobspec(["true"], site=bulk * 9), {}, "invalid jobspec: the document is larger"),
         ]
-        for userid, text, body, words in self.random.sample(requests, 4):
+        for userid, text, body, words in requests:
             body = {"token": self.token(), "jobs": [(0, 1, None)], **body}
             self.ask("job-manager.submit", userid, words, text + b"\n{}", **body)
+
+    @move(1)
+    def submit_behind_a_bulky_one(self) -> None:
+        """A connection's requests keep their order, and take a turn each. Other users do not wait."""
+        self._make_room(MOST_ACTIVE)
+        room = BULKY_BYTES - len(jobspec(["true"], site=""))
+        bulky, plain = (jobspec(["true"], site="x" * size) + b"\n{}" for size in (room, room - 1))
+        body = {"jobs": [(0, 1, None)], "urgency": 0}
+        with patch(
+            "fluxlite.plugins.job_manager.services.bulky_submissions.LEAST_JOBSPEC_BYTES", BULKY_BYTES
+        ):
+            *in_lane, other = (
+                self.send("job-manager.submit", userid, payload, token=self.token(), **body)
+                for userid, payload in [(OWNER, bulky), (OWNER, plain), (OWNER, plain), (GUEST, plain)]
+            )
+        self.expect("that a submission is taken at once is", other.call.answered, True)
+        waiting = len(in_lane)
+        while waiting and self.leader.broker.slices:
+            self.leader.broker.turn()
+            if waiting > (waiting := sum(sent.reply is None for sent in in_lane)) + 1:
+                self.fail("two submissions of a slow lane are taken in one turn")
+        self.leader.settle()
+        ids = [sent.result["ids"][0] for sent in (other, *in_lane)]
+        self.expect("the ids of one millisecond are", ids, [*range(ids[0], ids[0] + len(ids))])
+        self.heard = []
 
     @move(1.5)
     def give_up(self) -> None:
@@ -263,7 +334,8 @@ class Submissions(JobManagerTrial):
     def cancel_some(self) -> None:
         self.only_if(len(self.active) > 3)
         self.ask("job-manager.raise", ids=list(self.active)[: self.random.choice([2, MOST_ACTIVE])])
-        self.pass_s(0.5)
+        self.pass_s(0.125)
 
     def compare(self) -> None:
         self.expect("a plugin hears, with no submission,", self.heard, [])
+        self.expect("the memos that no plugin hears of are", self.unheard_memos, 0)

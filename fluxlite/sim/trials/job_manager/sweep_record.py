@@ -25,6 +25,8 @@ class SweepRecord:
         self.is_whole = False
         self.last_cancelled = 0  # The last job that a cancel covers.
         self.t_inactive = 0.0
+        self.is_start_told = False  # To plugins, since its last job was submitted.
+        self.may_tell_start = True
 
     @property
     def jobs(self) -> list[History]:
@@ -57,6 +59,14 @@ class SweepRecord:
     @property
     def is_ok(self) -> bool:
         return self.is_whole and self.has_ended and self.completed == len(self.points)
+
+    @property
+    def bad_runs(self) -> tuple[int, int]:
+        """The points that ran and did not complete, and those of them that an exception ended."""
+        failed, excepted = (
+            [job for job in self.latest if job.meets(each)] for each in ("afternotok", "afterexcept")
+        )
+        return len(failed), len(excepted)
 
     def status(self) -> dict[str, Any]:
         results = Counter(map(result_of, self.latest))

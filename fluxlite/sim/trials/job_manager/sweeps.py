@@ -4,8 +4,10 @@ from typing import Any
 
 from fluxlite.broker.virtual import OWNER
 from fluxlite.formats.jobid import f58
+from fluxlite.jobtap import SweepCounts
 from fluxlite.sim.eventlogs.history import History
 from fluxlite.sim.features.workload import jobspec
+from fluxlite.sim.trials.job_manager import sweep_listener
 from fluxlite.sim.trials.job_manager.base import (
     DENIED,
     GUEST,
@@ -65,6 +67,7 @@ class SweepsAndJobs(JobManagerTrial):
             sweep.sent.setdefault(index, (jobspec(["true"], **spec), b"{}", str(copy)))
         is_open = bool(refusal or part.get("more"))
         sweep.open_until, sweep.t_inactive = is_open * (self.now + SILENCE_S), 0.0
+        sweep.is_start_told, sweep.may_tell_start = False, True
         sweep.is_whole |= not (is_open or part.get("replaces"))
         return ids
 
@@ -73,13 +76,13 @@ class SweepsAndJobs(JobManagerTrial):
         return self.one_of(latest + [each for each in latest if not each.has_ended] * 3)
 
     def begin(
-        self, userid: int, spec: dict[str, Any], size: int, refusal: str = "", taken: int = 0
+        self, userid: int, spec: dict[str, Any], size: int, refusal: str = "", taken: int = 0, step: int = 1
     ) -> list[int]:
         self.only_if(sum(not each.has_ended for each in self.sweeps.values()) < MOST_SWEEPS - 1)
-        limit, more = self.random.choice([0, 1, 1, 2]), self.chance(0.4)
-        return self.send_part(
-            None, userid, spec, [*range(size)], refusal, taken, max_running=limit, more=more
-        )
+        limit, more = self.random.choice([0, 0, 1, 1, 2]), self.chance(0.4)
+        points = [*range(0, size * step, step)]
+        part = {"max_running": limit, "more": more, "indices": points * (step > 1)}
+        return self.send_part(None, userid, spec, points, refusal, taken, **part)
 
     @move(9)
     def end_a_job(self) -> None:
@@ -100,11 +103,13 @@ class SweepsAndJobs(JobManagerTrial):
     @move(2)
     def close_a_sweep(self) -> None:
         sweep = self.a_sweep()
-        self.only_if(not sweep.is_whole or sweep.open_until or self.chance(0.2))
+        self.only_if(not sweep.is_whole or sweep.open_until or self.chance(0.5))
+        self._pass(1)  # So that it shows if the sweep ends again.
+        self.look()
         points = self.random.choice([None, len(sweep.points), len(sweep.points) + 1])
         self.ask("sweep.close", sweep.userid, id=sweep.id, points=points)
         if points == len(sweep.points) and not sweep.is_whole:
-            sweep.is_whole, sweep.t_inactive = True, 0.0
+            sweep.is_whole, sweep.t_inactive, sweep.may_tell_start = True, 0.0, True
         sweep.open_until = 0.0
 
     @move(5)
@@ -139,10 +144,18 @@ class SweepsAndJobs(JobManagerTrial):
         for job in sweep.jobs:
             del self.jobs[job.id]
 
+    def _pass(self, seconds: float) -> None:
+        self.pass_s(seconds)
+        for sweep in self.sweeps.values():
+            if 0 < sweep.open_until <= self.now:
+                silent_at, sweep.open_until = sweep.open_until, 0.0
+                sweep.t_inactive = silent_at * sweep.has_ended
+
     def restart_all(self) -> None:
         self.restart()
         for sweep in self.sweeps.values():
             sweep.open_until = sweep.open_until and self.now + SILENCE_S
+            sweep.may_tell_start = True
 
     def compare(self) -> None:
         waited = set()
@@ -185,12 +198,17 @@ class SweepsAndJobs(JobManagerTrial):
 
 
 class Sweeps(SweepsAndJobs):
-    moves = 65
+    moves = 52
     per_seed = 0.13
-    sliced = 0.6
+    sliced = 0.75
+    plugins = (sweep_listener.NAME,)
 
     def prepare(self) -> dict[str, Any]:
         self._waits: list[tuple[SweepRecord, Sent]] = []
+        self.starts: dict[int, list[bool]] = {}
+        self.ends: dict[int, list[SweepCounts]] = {}
+        self._told_ends: dict[int, float] = {}
+        self.offer(sweep_listener.NAME, sweep_listener.SweepListener)
         self.shrink(f"{SERVICE}.PAGE_ROWS", PAGE_ROWS)
         self.shrink(f"{SERVICE}.PAGE_POINTS", PAGE_POINTS)
         return super().prepare()
@@ -242,19 +260,56 @@ class Sweeps(SweepsAndJobs):
                 del wrong[job.id]
         for id in self.random.sample(list(wrong), min(len(wrong), 3)):
             self._send(sweep, sweep.userid, [0], wrong[id], replaces=[id])
+        self._send(sweep, sweep.userid, [0], "needs an index", replaces=[NO_JOB, NO_JOB])
 
-    @move(2.5)
+    @move(0.5)
+    def purge_an_open_sweep(self) -> None:
+        """It is there until it is closed."""
+        self.only_if(len(self.active) < MOST_ACTIVE)
+        [id] = self.submit({}, sweep={"more": True}, urgency=0)
+        self.ask("job-manager.raise", ids=[id])
+        self.look()
+        self.ask("job-manager.purge", ids=[id])
+        self.ask("sweep.close", id=id)
+        self.ask("sweep.status", OWNER, "does not exist", id=id)
+        del self.jobs[id]
+
+    @move(1.5)
+    def cancel_a_new_sweep(self) -> None:
+        """Its jobs run, have had other exceptions, or are about to be granted."""
+        self.only_if(len(self.active) <= MOST_ACTIVE - 4)
+        [first, *_, last] = self.begin(OWNER, self.options(OWNER) | {"retry": 1}, 4)
+        self.ask("job-manager.raise", ids=[last], severity=1)
+        self.look()
+        self.nodes.are_prompt = False
+        self.ask(
+            "job-manager.raise", ids=[job.id for job in self.in_state("RUN") if job.id == first], type="other"
+        )
+        self.nodes.are_prompt = True
+        self.read()
+        self.news = {}
+        self._cancel(self.sweeps[first], OWNER)
+
+    @move(2)
     def cancel(self) -> None:
         sweep, userid = self.a_sweep(), self.random.choice([OWNER, OWNER, GUEST, OTHER_GUEST])
         if userid not in (OWNER, sweep.userid):
             topic = self.random.choice(["cancel", "close", "wait", "unfinished"])
             self.ask(f"sweep.{topic}", userid, DENIED, id=sweep.id)
-            return
+        else:
+            self._cancel(sweep, userid)
+
+    def _cancel(self, sweep: SweepRecord, userid: int) -> None:
         active = [job for job in sweep.latest if job.state != "INACTIVE"]
         sent = self.send("sweep.cancel", userid, id=sweep.id, note="no")
         self.leader.broker.turn()
         self.expect("a cancel counts", sent.result, len(active))
-        if self.chance(0.4) and not sweep.has_ended:
+        sweep.may_tell_start = True
+        self._take_starts(sweep)
+        for job in active:
+            if job.state == "CLEANUP":
+                self.end_tasks(job.id, 1 << 8)
+        if self.chance(0.6) and not sweep.has_ended:
             self._waits.clear()
             self.restart_all()
         self.scheduler.grant_all()
@@ -284,15 +339,21 @@ class Sweeps(SweepsAndJobs):
             self._waits.append((sweep, sent))
 
     @move(3)
+    def end_while_commits_fail(self) -> None:
+        """Whoever waits hears of a sweep's end only once that is stored."""
+        sweep, sent = self.one_of(each for each in self._waits if each[0].running and not each[0].pending)
+        broker = self.leader.broker
+        broker.journal.stuck = True
+        for job in sweep.latest:
+            self.end_tasks(job.id)
+        while broker.step():
+            pass
+        broker.journal.stuck = False
+        self.expect("before the commit, a wait for a sweep has", sent.reply, None)
+
+    @move(3)
     def pass_time(self) -> None:
         self._pass(self.random.choice([1, 25, 45]))
-
-    def _pass(self, seconds: float) -> None:
-        self.pass_s(seconds)
-        for sweep in self.sweeps.values():
-            if 0 < sweep.open_until <= self.now:
-                silent_at, sweep.open_until = sweep.open_until, 0.0
-                sweep.t_inactive = silent_at * sweep.has_ended
 
     @move(2)
     def restart_leader(self) -> None:
@@ -353,8 +414,26 @@ class Sweeps(SweepsAndJobs):
         ]
         self.expect("the unfinished points are", shown, due)
 
+    def _take_starts(self, sweep: SweepRecord) -> None:
+        for has_started in self.starts.pop(sweep.id, ()):
+            if not (has_started and sweep.may_tell_start):
+                self.fail(f"a plugin hears too early, or again, that sweep {f58(sweep.id)} has started")
+            sweep.is_start_told, sweep.may_tell_start = True, False
+
+    def _compare_heard(self, sweep: SweepRecord) -> None:
+        name = f"sweep {f58(sweep.id)}"
+        ends = [(each.unsuccessful_runs, each.excepted_runs) for each in self.ends.pop(sweep.id, ())]
+        self._take_starts(sweep)
+        if not (sweep.is_start_told or sweep.pending or sweep.open_until):
+            self.fail(f"no plugin hears that {name} has started")
+        has_just_ended = sweep.has_ended and self._told_ends.get(sweep.id) != sweep.t_inactive
+        self.expect(f"a plugin hears that {name} ends with", ends, [sweep.bad_runs] if has_just_ended else [])
+        self._told_ends[sweep.id] = sweep.t_inactive
+
     def compare(self) -> None:
         super().compare()
+        for sweep in self.sweeps.values():
+            self._compare_heard(sweep)
         for sweep, sent in self._waits:
             due = sweep.status() if sweep.has_ended else None
             self.expect("a wait for a sweep has", sent.reply and sent.result, due)
