@@ -18,12 +18,12 @@ Comparison = tuple[str, object, object]  # What it is, what was found, and what 
 
 _IN_FORMAT_1 = "UPDATE jobs SET checksum = NULL, eventlog = {} WHERE id = :id AND eventlog != ''"
 LOSSES_OF_A_JOB = (
-    "DELETE FROM jobs WHERE id = :id",
+    *["DELETE FROM jobs WHERE id = :id"] * 2,
     "UPDATE jobs SET cc = 'other' WHERE id = :id",
     _IN_FORMAT_1.format("substr(eventlog, 1, instr(eventlog, char(10)))"),
     _IN_FORMAT_1.format("'['"),
 )
-WRONG_COLUMNS = "UPDATE jobs SET userid = 5, result = 'x', t_depend = 5 WHERE id = :id"
+WRONG_COLUMNS = "UPDATE jobs SET userid = 5, result = 'x', t_depend = 5, ended = 'x' WHERE id = :id"
 UNUSED_ROWS = (
     *(f"SELECT job FROM {table}" for table in ("heads", "tails", "chores")),
     *(f"SELECT id FROM {kind}s EXCEPT SELECT {kind} FROM jobs" for kind in ("jobspec", "environment")),
@@ -81,11 +81,11 @@ class DamagedJournal:
 
     def _damage_jobs(self) -> list[int]:
         jobs, rows = self._jobs, self._before.jobs
-        victims = self._some_of(jobs, 0.08)
+        victims = self._some_of(jobs, 0.13)
         victims = [id for id in victims if self._damage(self._random.choice(LOSSES_OF_A_JOB), id)]
         for id in victims:
             del jobs[id]
-        for key in self._some_of({rows[id]["environment"] for id in jobs}, 0.06):
+        for key in self._some_of({rows[id]["environment"] for id in jobs}, 0.1):
             self._damage("UPDATE environments SET text = '[' WHERE id = :id", key)
             self.findings.other_losses.append(f"the environment that came with job {f58(key)}")
             for id, job in list(jobs.items()):
@@ -101,7 +101,8 @@ class DamagedJournal:
         for id in self._lost_sweeps:
             record = self._random.choice(["'['", "json_set(CAST(record AS TEXT), '$.id', 5)"])
             self._damage(f"UPDATE sweeps SET record = {record} WHERE id = :id", id)
-        if self._jobs and chance() < 0.3:
+        self._has_lost_epoch = bool(self._jobs) and chance() < 0.4
+        if self._has_lost_epoch:
             self._damage("DELETE FROM state WHERE key = 'epoch'")
         if chance() < 0.4 and self._damage("DELETE FROM state WHERE key = 'active'"):
             del self._before.saved["active"]
@@ -128,14 +129,17 @@ class DamagedJournal:
             else:
                 due.running.append(listed)
                 may_run_twice = job.state == "RUN" and last.t_start is None
-                doubt = {"type": "damage", "severity": 0 if may_run_twice else 2}
-                cancels = [{"type": "cancel", "severity": 0}] * last.requeued
+                doubt: Row = {"type": "damage", "severity": 0 if may_run_twice else 2}
+                cancels: list[Row] = [{"type": "cancel", "severity": 0}] * last.requeued
                 yield job.id, [("exception", context) for context in (doubt, *cancels)]
 
     def _count_losses(self) -> None:
         saved, losses = self._before.saved, self.findings.other_losses
         active = saved.get("active", 0)
-        ended = max([saved.get("last-ended", 0), *self._column("SELECT ended FROM jobs")]) - self._purged
+        ended = (
+            max([saved.get("last-ended", 0), *self._column("SELECT ended FROM jobs WHERE ended != 'x'")])
+            - self._purged
+        )
         for had, has, what in (
             (active, len(self._active), "active jobs"),
             (ended, len(self._jobs) - len(self._active), "that had ended"),
@@ -159,7 +163,10 @@ class DamagedJournal:
         last_id = max([before.saved.get("last-id", 0), *self.findings.lost])
         counts = {"last-id": last_id, "last-ended": self._purged + len(ended), "active": len(self._active)}
         yield "the counts are", {key: after.saved.get(key) for key in counts}, counts
-        yield "the epoch has moved by", round(after.saved["epoch"] - before.saved["epoch"], 2), 0
+        moved_s = after.saved["epoch"] - before.saved["epoch"]
+        yield "the epoch has moved by", round(moved_s, 2) if self._has_lost_epoch else moved_s, 0
+        urgencies = dict(self._database.execute("SELECT id, urgency FROM jobs"))
+        yield "the urgencies are", urgencies, {id: job.urgency for id, job in self._jobs.items()}
         for sql in UNUSED_ROWS:
             yield f"`{sql}` has", self._column(sql), []
         sweeps = {id: _essence(record) for id, record in after.sweeps.items()}

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from fluxlite import jobtap
+from fluxlite.broker.core import Broker
 from fluxlite.broker.module_context import Host
 from fluxlite.broker.virtual import OWNER
 from fluxlite.formats.jobid import f58
@@ -16,8 +17,7 @@ from fluxlite.sim.trials.job_manager.base import GUEST, JobManagerTrial
 from fluxlite.sim.trials.job_manager.damaged_journal import DamagedJournal
 from fluxlite.sim.trials.trial import move
 
-BATCH_JOBS = 2
-MOST_ACTIVE, MOST_ENDED = 7, 3
+MOST_ACTIVE, MOST_ENDED = 7, 2
 _FAILED = (
     "SELECT id, sweep, userid FROM jobs WHERE sweep AND result IN ('FAILED', 'CANCELED') AND NOT replaced"
 )
@@ -34,7 +34,8 @@ class Recoveries(JobManagerTrial):
         self.holds: dict[int, jobtap.Hold] = {}
         self._submitted: set[int] = set()
         self.offer(by_name.NAME, by_name.ByName)
-        self.shrink("plugins.job_manager.services.repair.BATCH_JOBS", BATCH_JOBS)
+        self._batch = self.random.choice([1, 2, 100])
+        self.shrink("plugins.job_manager.services.repair.BATCH_JOBS", self._batch)
         self.shrink("plugins.job_manager.store.tails.LEAST_DEPENDENCIES", 2)
         self.shrink("plugins.job_manager.store.tails.MOVES", 1)
         return {}
@@ -44,20 +45,22 @@ class Recoveries(JobManagerTrial):
         broker.place, self._database = replace(broker.place, persistent=True), broker.journal.database
         self.scheduler.is_prompt = False
         self.restart()
+        self.pass_s(100.0003)  # So that an id tells the epoch only to within a millisecond.
         self.submit_jobs()
         self.look()
 
     @move(5)
     def submit_jobs(self) -> None:
         self.only_if(len(self.active) < MOST_ACTIVE - 2)
-        part = {"sweep": {"more": self.chance(0.3), "max_running": 9}} if self.chance(0.7) else {}
-        self._submit({}, self.random.choice([OWNER, GUEST]), 3, **part)
+        for copies in 1, 2:
+            part = {"more": self.chance(0.4), "max_running": 9} if self.chance(0.7) else None
+            self._submit({}, self.random.choice([OWNER, GUEST]), copies, sweep=part)
         awaited = self.random.sample(list(self.active), 3)
         dependencies = [{"scheme": "afterany", "value": f58(id)} for id in awaited]
-        self._submit({"dependencies": dependencies}, OWNER, self.random.choice([1, 1, 3]))
+        self._submit({"dependencies": dependencies}, OWNER, self.random.choice([1, 2]))
         self.advance_jobs()
 
-    def _submit(self, spec: dict[str, Any], userid: int, copies: int, **body: object) -> None:
+    def _submit(self, spec: dict[str, Any], userid: int, copies: int, **body: Any) -> None:
         spec |= {"job": {"name": self.one_of(["plain", "prolog", "epilog", "epilog"])}, "retry": 1}
         ids = self.submit(spec, userid, copies, flags=["waitable"], **body)
         if ids[0] <= max(self._submitted, default=0):
@@ -68,19 +71,20 @@ class Recoveries(JobManagerTrial):
     def advance_jobs(self) -> None:
         self.only_if(self.active)
         for _ in range(2):
-            self.pass_s(self.random.choice([0, 1]))
-            for job in self.some_of(self.active.values()):
+            self.pass_s(1)
+            for job in [each for each in self.active.values() if self.chance(0.7)]:
                 self._advance(job)
             self.leader.settle()
             self.read()
 
     def _advance(self, job: History) -> None:
-        if job.attempts[-1].open_stages():
-            self.holds[job.id].finish()
-        elif job.id in self.scheduler.waiting and self.chance(0.8):
-            self.leader.broker.post(self.scheduler.decide(self.scheduler.waiting[job.id]))
-        elif job.state == "RUN" and self.chance(0.4):
+        if job.state == "RUN" and self.chance(0.4):
             self.send("job-manager.requeue", id=job.id)
+        elif job.attempts[-1].open_stages():
+            if self.chance(0.6):
+                self.holds[job.id].finish()
+        elif job.id in self.scheduler.waiting and self.chance(0.7):
+            self.leader.broker.post(self.scheduler.decide(self.scheduler.waiting[job.id]))
         elif self.nodes.running(job.id, TASKS):
             self.end_tasks(job.id, self.random.choice([0, 1 << 8, 1 << 8]))
         elif not job.urgency:
@@ -93,10 +97,10 @@ class Recoveries(JobManagerTrial):
         id, sweep, userid = self.one_of(self._database.execute(_FAILED))
         self._submit({}, userid, 1, sweep={"id": sweep, "replaces": [id]})
 
-    @move(1)
+    @move(3)
     def purge(self) -> None:
-        self.only_if(len(self.jobs) - len(self.active) > MOST_ENDED)
-        self.ask("job-manager.purge", num_limit=MOST_ENDED - 1)
+        self.only_if(ended := len(self.jobs) - len(self.active))
+        self.ask("job-manager.purge", num_limit=min(ended - 1, MOST_ENDED))
         self.jobs = {id: self.jobs[id] for (id,) in self._database.execute("SELECT id FROM jobs")}
 
     @move(1)
@@ -105,15 +109,18 @@ class Recoveries(JobManagerTrial):
         self.leader.broker.journal.damage_blocks = True
         self.advance_jobs()
 
-    @move(8)
+    @move(10)
     def recover(self) -> None:
         self.only_if(len(self.jobs) > 2)
+        self.pass_s(1)
+        self.look()
         self.leader.stop()
         self.leader.broker.journal.damage_blocks = False
         journal = DamagedJournal(self._database, self.jobs, self._submitted, self.random, self.say)
         self.active = {id: job for id, job in self.active.items() if id in self.jobs}
         found = Findings(journal.findings.is_current)
-        repair = Repair(Host(self.leader.broker, "job-manager"), self._commit, found)
+        broker: Broker = self.leader.broker
+        repair = Repair(Host(broker, "job-manager"), self._commit, found)
         repair.run(submitted_ids(self._database), journal.unreadable, journal.with_output)
         found.other_losses.sort()
         self.expect("the findings are", found, journal.findings)
@@ -132,7 +139,7 @@ class Recoveries(JobManagerTrial):
     def _commit(self) -> None:
         before = len(self.leader.changed)
         self.leader.settle()
-        if len(self.leader.changed) > before + BATCH_JOBS:
+        if len(self.leader.changed) > before + self._batch:
             self.fail("a recovery commits more than a batch of jobs")
 
     def may_log(self, error: str) -> bool:
