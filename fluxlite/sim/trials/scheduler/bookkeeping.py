@@ -8,8 +8,9 @@ from typing import Any
 from fluxlite.messages import Message, sched
 from fluxlite.sim.checks.capacity import WHOLE
 from fluxlite.sim.checks.scheduling import place_in_line
+from fluxlite.sim.trials.scheduler.claims import Claims
 from fluxlite.sim.trials.scheduler.profile import NEVER, Profile
-from fluxlite.sim.trials.scheduler.site import Load, Site, ids, mask
+from fluxlite.sim.trials.scheduler.site import INSTANCE, Load, Site, ids, mask
 from fluxlite.sim.trials.trial import Broken, expect
 
 
@@ -75,6 +76,9 @@ class Bookkeeping:
                 job for job in jobs if job not in site.waiting or job in scheduler.backlog.requests
             ]:
                 raise Broken("tidy", f"jobs {strays} are still set {name}")
+        for job in getattr(scheduler, "_standing", ()):
+            if job not in site.waiting or site.policies[site.waiting[job].queue].planned == 1:
+                raise Broken("tidy", f"the planned start of job {job} still stands")
         now = {
             "catalog": scheduler.catalog,
             "count of what is free": getattr(scheduler, "_graph", None),
@@ -94,12 +98,14 @@ class Bookkeeping:
         self._only_joined = not (may_move or has_victims or (preemption and preemption.rescan))
         self._looked_at = site.now
 
-    def check_counts(
-        self, scheduler: Any, profile: Profile, starts: dict[int, Any], victims: list[int]
-    ) -> None:
+    def check_counts(self, scheduler: Any, profile: Profile, starts: dict[int, Any], claims: Claims) -> None:
         site = self._site
         if preemption := scheduler.preemption:
-            self._compare("once the victims have gone", preemption._graph.free, site.load(but=victims))
+            self._compare(
+                "once the victims have gone", preemption._graph.free, site.load(but=claims.victims())
+            )
+            if preemption.claims:
+                self._compare_pools("beside the claims", preemption._unclaimed.pools, claims.load_after())
             candidates = [each for each in site.holdings.values() if each.preemptible_at is not None]
             candidates.sort(key=lambda each: (each.priority, -each.resources.starttime, each.grant))
             found = [grant for _, _, grant in preemption._candidates]
@@ -123,6 +129,7 @@ class Bookkeeping:
 
     def _compare(self, when: str, free: Any, load: Load, is_short: bool = False) -> None:
         """With `is_short`, jobs may be waiting for more than there is."""
+        self._compare_pools(when, free.pools, load)
         for rank in ids(self._site.up):
             node = self._site.nodes[rank]
             due = [node.cores - load.get((rank, "cores"), 0), node.memory - load.get((rank, "memory"), 0)]
@@ -137,6 +144,17 @@ class Bookkeeping:
                 due, found = ([max(part, 0) * (each[0] > 0) for part in each] for each in (due, found))
             if found != due:
                 expect("I1", f"the cores, memory and GPUs that are free on rank {rank} {when}", found, due)
+
+    def _compare_pools(self, when: str, usage: Any, load: Load) -> None:
+        for name, pool in self._site.pools.items():
+            if pool.total is not None:
+                found, due = [usage._held.get(name, 0)], [load.get((INSTANCE, name), 0)]
+            else:
+                held, ranks = usage._held_on_nodes.get(name), ids(self._site.up)
+                found = [held.of(rank) if held else 0 for rank in ranks]
+                due = [load.get((rank, name), 0) for rank in ranks]
+            if found != due:
+                expect("I1", f"the units of {name} that are held {when}", found, due)
 
     def _check_ids(self, graph: Any) -> None:
         site = self._site

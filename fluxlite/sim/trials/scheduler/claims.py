@@ -1,7 +1,8 @@
 """Preemption: who is chosen, by trying every set, and what is kept for the job that chose them."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import combinations
 from math import inf
 from typing import Any
@@ -11,6 +12,26 @@ from fluxlite.sim.checks.capacity import WHOLE
 from fluxlite.sim.trials.scheduler.placing import Placing, fill, gpus_of, slots_of
 from fluxlite.sim.trials.scheduler.site import Load, Site, add, ids, mask
 from fluxlite.sim.trials.trial import Broken, expect
+
+
+def work_of(victim: Holding, now: float) -> float:
+    return victim.resources.ncores * max(now - victim.resources.starttime, 0) + 1e-3
+
+
+def cost_of(victims: Iterable[Holding], now: float) -> list[tuple[int, float]]:
+    """The work that is lost at each priority, the highest first."""
+    work: dict[int, float] = defaultdict(float)
+    for each in victims:
+        work[each.priority] += work_of(each, now)
+    return sorted([(priority, round(amount, 4)) for priority, amount in work.items()], reverse=True)
+
+
+def spare_in_turn(pool: list[Holding], would_do: Callable[[list[Holding]], object]) -> list[Holding]:
+    """What is left when each that can be spared has been, beginning with the last."""
+    for spared in pool[::-1]:
+        if would_do(rest := [each for each in pool if each is not spared]):
+            pool = rest
+    return pool
 
 
 class Claims:
@@ -52,9 +73,9 @@ class Claims:
         site = self._site
         if not request.shape.pools:
             return ~self.claimed()
-        return site.with_units(request.shape.pools, site.up & ~self.claimed(), self._after_claims())
+        return site.with_units(request.shape.pools, site.up & ~self.claimed(), self.load_after())
 
-    def _after_claims(self, but: int = 0, checked: bool = False) -> Load:
+    def load_after(self, but: int = 0, checked: bool = False) -> Load:
         """The load once the victims have gone and their preemptors run."""
         site, load = self._site, self._site.load(but=self.victims())
         for job, claim in self.claims.items():
@@ -121,15 +142,6 @@ class Claims:
                 left[key] -= amount
         return self._site.room(request.shape, ranks, left)
 
-    def _work(self, victim: Holding) -> float:
-        return victim.resources.ncores * (self._site.now - victim.resources.starttime) + 1e-3
-
-    def _cost(self, victims: Iterable[Holding]) -> list[tuple[int, float]]:
-        work: dict[int, float] = defaultdict(float)
-        for each in victims:
-            work[each.priority] += self._work(each)
-        return sorted([(priority, round(amount, 4)) for priority, amount in work.items()], reverse=True)
-
     def check_new(self, claim: Any, among: int | None, ahead: list[Alloc]) -> None:
         """`among` is None if things may have changed since the search, so that others might do by now."""
         site, request, job = self._site, claim.request, claim.request.job
@@ -138,7 +150,7 @@ class Claims:
         ]
         if chosen or not self.victims(of=job):  # Or else it has had this claim before.
             ranks = self._ranks(request, -1 if among is None else among, ahead)
-            candidates, load = self._candidates(request, -1), self._after_claims(but=job, checked=True)
+            candidates, load = self._candidates(request, -1), self.load_after(but=job, checked=True)
             if any(each not in candidates for each in chosen) or len(self.claims) > site.bounds.claims:
                 raise Broken("preemption", f"job {job} preempts where it may not: {chosen}")
             if not (room := self._room(request, ranks, load, chosen)) or not (chosen or self.victims()):
@@ -158,28 +170,20 @@ class Claims:
     def _check_cheapest(self, request: Alloc, ranks: int, load: Load, chosen: list[Holding]) -> None:
         if not chosen:
             return
-        bounds, top = self._site.bounds, max(each.priority for each in chosen)
+        bounds, now, top = self._site.bounds, self._site.now, max(each.priority for each in chosen)
         pool = [each for each in self._candidates(request, ranks) if each.priority <= top]
+        pool.sort(key=lambda each: (each.priority, work_of(each, now), each.grant))
+        would_do = partial(self._room, request, ranks, load)
         others: list[Iterable[Holding]] = [[each for each in pool if each.priority < top]]
         others += combinations(chosen, len(chosen) - 1)
         if len(self._site.holdings) <= 2 * bounds.batch:  # Among more, not all are looked at.
-            others.append(self._spare_the_dearest(request, ranks, load, pool))
+            others.append(spare_in_turn(pool, would_do))
             if len(pool) <= bounds.few:
                 others += [some for count in range(1, len(pool)) for some in combinations(pool, count)]
-        cost = self._cost(chosen)
+        cost = cost_of(chosen, now)
         for some in others:
-            if self._cost(some) < cost and self._room(request, ranks, load, some):
+            if cost_of(some, now) < cost and would_do(some):
                 raise Broken("preemption", f"job {request.job} takes {chosen}, though {some} would do")
-
-    def _spare_the_dearest(
-        self, request: Alloc, ranks: int, load: Load, pool: list[Holding]
-    ) -> list[Holding]:
-        for spared in sorted(
-            pool, key=lambda each: (each.priority, self._work(each), each.grant), reverse=True
-        ):
-            if self._room(request, ranks, load, rest := [each for each in pool if each is not spared]):
-                pool = rest
-        return pool
 
     # Who is left waiting
 
@@ -194,7 +198,7 @@ class Claims:
         is_above = any(site.holdings[job].priority < request.preempts_below for job in self.victims())
         if not is_above and (self.victims() or not candidates):  # It has no right to what those leave over.
             return
-        if self._room(request, ranks, load := self._after_claims(), ()):
+        if self._room(request, ranks, load := self.load_after(), ()):
             if is_above:
                 raise Broken("liveness", f"job {request.job} has no claim on what the victims leave over")
         elif self._room(request, ranks, load, candidates):
@@ -206,7 +210,7 @@ class Claims:
         if not victims:
             expect("preemption", "the jobs that wait for victims, when all have gone", list(self.claims), [])
             return
-        load, now = self._after_claims(checked=True), site.load()
+        load, now = self.load_after(checked=True), site.load()
         for job in {site.holdings[victim].preemptor for victim in victims} - self.claims.keys():
             request = site.waiting.get(job)
             if request and site.room(request.shape, site.unreserved(request, site.now), load):

@@ -1,5 +1,6 @@
 """Clusters, policies and jobs for a scheduler's trial."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from random import Random
 
@@ -10,8 +11,10 @@ from fluxlite.config.load import Document
 from fluxlite.config.table import read_value
 from fluxlite.formats.jobspec import Shape
 from fluxlite.formats.rank_mask import Ranks
+from fluxlite.formats.resource_set import GpuShare, Group, ResourceSet, Units
 from fluxlite.messages.resource import Pool
-from fluxlite.sim.trials.scheduler.site import FAST, GIB, NAMED, Match, Node, Policy, Site, mask
+from fluxlite.sim.checks.capacity import WHOLE
+from fluxlite.sim.trials.scheduler.site import FAST, GIB, NAMED, Match, Node, Policy, Site, ids, mask
 
 MATCHES = {
     "first": Match("first"),
@@ -42,10 +45,41 @@ def nodes(random: Random, traits: set[str]) -> list[Node]:
         )
         gpus = random.choice([0, 1, 2, 2] if kinds else [1, 2]) if "GPUs" in traits else 0
         sockets = tuple(((1 << cores) - 1 << n * cores, (1 << gpus) - 1 << n * gpus) for n in range(nsockets))
+        if nsockets > 1 and random.random() < 0.25:  # Even cores on one, and odd cores on the other.
+            sockets = tuple((mask(range(n, 2 * cores, 2)), sockets[n][1]) for n in range(2))
         models = {gpu: random.choice([0, 0, 1, 2]) for gpu in range(nsockets * gpus)}
         kinds.append(Node(0, sockets, nsockets * cores, models, random.choice([4, 7, 8]) * GIB))
     size = random.choice([1, 2, 2, 3] if "few nodes" in traits else [2, 3, 3, 4, 5])
     return [random.choice(kinds)._replace(rank=rank) for rank in range(size)]
+
+
+def running_jobs(random: Random, site: Site, traits: set[str]) -> Iterator[ResourceSet]:
+    """What nearly fills the nodes. To begin with these is far cheaper than to have each one granted."""
+    idle = 0 if "one core" in traits else random.choice([0, 0.1, 0.25])
+    for node in site.whole:
+        ranks, cores, memory = Ranks(1 << node.rank), ids((1 << node.cores) - 1), node.memory
+        gpus = dict.fromkeys(node.gpus, WHOLE)
+        while cores and not site.unknown >> node.rank & 1:
+            count = (
+                1
+                if "many ends" in traits
+                else random.choice([1, 1, 2] if "one core" in traits else [1, 2, 2, 4])
+            )
+            taken, cores = mask(cores[:count]), cores[count:]
+            if random.random() < idle:
+                continue
+            its_memory = min(memory, 2 * GIB) * ("memory" in traits and random.random() < 0.4)
+            memory -= its_memory
+            part = random.choice([250, 500, WHOLE]) if "GPU parts" in traits else WHOLE
+            its_gpus = [gpu for gpu in gpus if gpus[gpu] >= part and random.random() < 0.5][:1]
+            gpus.update({gpu: gpus[gpu] - part for gpu in its_gpus})
+            units = [Units("disk", 1, 5, ranks), Units("seats", 1, 6)] if "pools" in traits else []
+            yield ResourceSet(
+                (Group(ranks, taken, mask(its_gpus), its_memory),),
+                f"n{node.rank}",
+                pools=tuple(each for each in units if random.random() < 0.25),
+                gpu_shares=tuple(GpuShare(ranks, gpu, part) for gpu in its_gpus if part < WHOLE),
+            )
 
 
 def shape(random: Random, traits: set[str]) -> Shape:
@@ -57,7 +91,8 @@ def shape(random: Random, traits: set[str]) -> Shape:
     if has("one core", 0.6):
         size, seats = 3 * GIB * has("memory", 0.6), (("seats", 1),) * has("pools", 0.4)
         return Shape(0, 1, 1, int(has("GPUs", 0.5)), memory_per_node=size, pools=seats)
-    nnodes = random.choice([0, 0, 0, 1, 1, 2, 3])
+    is_narrow = has("narrow jobs", 0.8)
+    nnodes = 0 if is_narrow else random.choice([0, 0, 0, 1, 1, 2, 3])
     gpus, share = random.choice([1, 1, 2]) * (has("GPUs", 0.5) or has("GPU jobs", 0.8)), 0
     if gpus and has("GPU parts", 0.6):
         gpus, share = 1, random.choice([250, 300, 500, 500, 750])
@@ -65,8 +100,8 @@ def shape(random: Random, traits: set[str]) -> Shape:
     pools = [name for name in ("disk", "seats") if has("pools", 0.3) or has("pool jobs", 0.5)]
     return Shape(
         nnodes,
-        nnodes * random.choice([1, 1, 2]) or random.choice([1, 1, 1, 2, 3, 4, 7]),
-        random.choice([1, 1, 1, 2, 2, 3]),
+        nnodes * random.choice([1, 1, 2]) or random.choice([1, 1, 2] if is_narrow else [1, 1, 1, 2, 3, 4, 7]),
+        random.choice([1, 1, 1, 2] if is_narrow else [1, 1, 1, 2, 2, 3]),
         gpus,
         bool(nnodes) and random.random() < 0.3,
         random.randint(1, 5) * GIB * (memory and not is_per_core),
@@ -111,15 +146,18 @@ def configuration(random: Random, site: Site, queues: list[str], traits: set[str
         "queue-params": _given({"queue-depth": depth, "max-queue-depth": most_depth}),
         "policy-params": _given({"reservation-depth": planned, "max-reservation-depth": most_planned}),
     }
-    own = {"debug": {"preemption": {"grace-time": 0}}}  # The longest counts.
+    grace = {"preemption": {"grace-time": site.grace_s}}  # The longest of any queue counts.
     if "debug" in queues:
         manager["queue-policy-per-queue"] = f"debug:{names['debug']}"
     return {
         "sched-fluxion-qmanager": manager,
         "sched-fluxion-resource": {"match-policy": match},
-        "policy": {"preemption": {"grace-time": site.grace_s}},
+        "policy": {"preemption": {"grace-time": 0}} if "batch" in queues else grace,
         "queues": {
-            name: {"requires": ["fast"] * (name == site.fast_queue), "policy": own.get(name, {})}
+            name: {
+                "requires": ["fast"] * (name == site.fast_queue),
+                "policy": grace if name == "batch" else {},
+            }
             for name in queues
             if name
         },

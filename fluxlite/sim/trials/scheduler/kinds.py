@@ -1,4 +1,4 @@
-"""Four mixes of traits and moves. Rare meetings hide in an even one."""
+"""Mixes of traits and moves. Rare meetings hide in an even one."""
 
 from fluxlite.sim.trials.scheduler.moves import SchedulerTrial
 
@@ -6,7 +6,7 @@ from fluxlite.sim.trials.scheduler.moves import SchedulerTrial
 class Placement(SchedulerTrial):
     """Few jobs wait, so most moves end in a grant."""
 
-    moves, per_seed, most_waiting = 32, 1, 3
+    moves, per_seed, most_waiting, curiosity = 32, 0.8, 3, 0.2
     shares = {
         "GPUs": 0.9,
         "GPU parts": 0.55,
@@ -30,24 +30,27 @@ class Placement(SchedulerTrial):
 class Stream(SchedulerTrial):
     """Jobs of one core on a full cluster, for which the scheduler has short cuts."""
 
-    moves, per_seed, most_waiting = 30, 0.6, 7
+    moves, per_seed, most_waiting, curiosity = 14, 1.1, 7, 0.05
     shares = {
         "one core": 1,
+        "crowd": 0.9,
         "few nodes": 1,
         "many plans": 0.2,
         "GPUs": 0.5,
         "memory": 0.5,
         "pools": 0.3,
         "queues": 0.5,
-        "reservations": 0.2,
+        "reservations": 0.3,
         "no limits": 0.5,
     }
     leans = {"end_job": 3, "submit": 0.7}
 
 
 class Backfill(SchedulerTrial):
-    moves, per_seed, most_waiting = 40, 1, 7
+    moves, per_seed, most_waiting, curiosity = 26, 1.2, 7, 0.2
     shares = {
+        "crowd": 0.6,
+        "many ends": 0.5,
         "many plans": 0.55,
         "GPU jobs": 0.35,
         "GPUs": 0.35,
@@ -66,9 +69,10 @@ class Backfill(SchedulerTrial):
 
 
 class Preemption(SchedulerTrial):
-    moves, per_seed, most_waiting = 42, 1, 4
+    moves, per_seed, most_waiting, curiosity = 18, 1.15, 4, 0.08
     shares = {
         "preemption": 1,
+        "crowd": 1,
         "many plans": 0.2,
         "GPU jobs": 0.25,
         "GPUs": 0.35,
@@ -78,9 +82,36 @@ class Preemption(SchedulerTrial):
         "queues": 0.4,
         "reservations": 0.4,
         "no limits": 0.4,
-        "small jobs": 0.4,
-        "few nodes": 0.7,
+        "few nodes": 0.5,
         "hurry": 0.5,
         "sched-simple": 0.2,
     }
     leans = {"end_job": 0.4, "end_at_limit": 0.4, "end_victim": 1.5, "cancel": 1.5, "restart": 2}
+
+
+class Rivals(SchedulerTrial):
+    """Small jobs preempt on the same few nodes, and their victims are slow to go."""
+
+    moves, per_seed, most_waiting, curiosity = 16, 1.1, 5, 0.05
+    shares = {
+        "preemption": 1,
+        "crowd": 1,
+        "few nodes": 1,
+        "narrow jobs": 1,
+        "GPU jobs": 0.3,
+        "GPUs": 0.4,
+        "GPU parts": 0.5,
+        "pools": 0.3,
+        "memory": 0.2,
+        "hurry": 0.3,
+        "sched-simple": 0.3,
+    }
+    leans = {
+        "end_job": 0.4,
+        "end_at_limit": 0.1,
+        "wait": 0.2,
+        "end_victim": 2.5,
+        "update": 2,
+        "lose_or_find_gpu": 2,
+        "restart": 2,
+    }

@@ -17,7 +17,7 @@ from fluxlite.formats.rank_mask import Ranks
 from fluxlite.messages import sched
 from fluxlite.messages.reservations import Reservation, ReservationsChanged
 from fluxlite.messages.resource import Pool, ResourcesChanged
-from fluxlite.messages.sched import Alloc, Terms
+from fluxlite.messages.sched import Alloc, Holding, Terms
 from fluxlite.sim.trials.scheduler import drawing, neighbours
 from fluxlite.sim.trials.scheduler.refusals import pool_refusal, refusal
 from fluxlite.sim.trials.scheduler.site import GIB, Bounds, Match, Policy, Site, ids, mask
@@ -48,6 +48,7 @@ class SchedulerTrial(Trial):
     shares: ClassVar[dict[str, float]]  # Of the trials that have each trait.
     leans: ClassVar[dict[str, float]]  # Factors for the weights of moves.
     most_waiting: ClassVar[int]
+    curiosity: ClassVar[float]  # The chance that someone asks why jobs wait, after a move.
 
     def __init__(self, random: Random, note: Note | None, at_exit: ExitStack) -> None:
         super().__init__(random, note, at_exit)
@@ -77,14 +78,30 @@ class SchedulerTrial(Trial):
         self.broker = self.watch.broker
         self.resources: Any = None
         self._load_resources()
+        if "crowd" in traits:
+            self._crowd()
         self._load_scheduler("sched-simple" in traits)
         if note:
             note(f"{sorted(traits)} {site}")
         if "reservations" in traits:
             self.reserve()
-        for _ in range(random.choice([0, 3, 5])):
+        for _ in range(random.choice([1, 2] if "crowd" in traits else [0, 3, 5])):
             self.submit()
         self._settle()
+
+    def _crowd(self) -> None:
+        """Jobs that an earlier scheduler has started."""
+        site, choice = self.site, self.random.choice
+        preemptible = choice([0.5, 0.8, 1]) * site.may_preempt
+        for job, resources in enumerate(drawing.running_jobs(self.random, site, self.traits), 1):
+            limit, start = self._limit(), site.now - choice([0, 1, 2, 5])
+            holding = Holding(job, job, resources, self.queues[0])
+            request = Alloc(job, choice([4, 4, 8, 16]), holding.queue, Shape(0, 1, resources.ncores), limit)
+            if self.chance(preemptible):
+                holding.priority, holding.preemptible_at = request.priority, start + choice([0, 0, 0, 4])
+                request = replace(request, terms=Terms(preemptible_after=0))
+            self.requests[job] = request
+            self.watch.hold(holding, resources.timed(start, limit and site.now + limit))
 
     def _draw_bounds(self) -> Bounds:
         def bound(constant: str, usual: int, small: int, chance: float) -> int:
@@ -104,7 +121,7 @@ class SchedulerTrial(Trial):
             page_keys=bound("plugins.sched_common.backlog._PAGE_KEYS", many, 3, 0.4),
             few=bound("plugins.sched_common.victims.FEW", 8, 2, 0.4),
             batch=bound("plugins.sched_common.victims.BATCH", 64, 2, 0.25),
-            claims=bound("plugins.sched_common.preemption.MOST_CLAIMS", 128, 2, 0.15),
+            claims=bound("plugins.sched_common.preemption.MOST_CLAIMS", 128, 2, 0.2),
             contenders=bound("plugins.sched_fluxion.scheduler.MOST_CONTENDERS", 64, 2, 0.2),
             forecast=bound("plugins.sched_fluxion.scheduler.FORECAST_JOBS", 32, 3, 0.7),
             planned_aside=8,
@@ -119,20 +136,28 @@ class SchedulerTrial(Trial):
     def _settle(self) -> None:
         site, broker, watch = self.site, self.broker, self.watch
         broker.turn()
-        if broker.slices and self.chance(0.5):
-            watch.is_hurried = True
-            if self.chance(0.25):  # Ids of grants may be used again, in the middle of a search.
-                self._restart_job_manager()
-            return
+        while broker.slices and self.chance(0.85):
+            if self.chance(0.3):
+                watch.is_hurried = True
+                self._interfere()
+                return
+            broker.turn()
         while broker.timers.next_due <= broker.runtime.clock + SOON_S:
             broker.advance(max(broker.timers.next_due - broker.runtime.clock, 0))
         watch.is_hurried = False
         watch.check_at_rest(thoroughly=self.chance(0.3))
-        if site.waiting and self.chance(0.2) and site.bounds.jobs_at_once > len(site.waiting):
+        if site.waiting and self.chance(self.curiosity) and site.bounds.jobs_at_once > len(site.waiting):
             unlike = {
                 (each.shape, each.queue): each for each in self.random.sample(site.line(), len(site.waiting))
             }
             watch.ask([*list(unlike.values())[:2], site.line()[-1]], for_estimates=self.chance(0.6))
+
+    def _interfere(self) -> None:
+        """With work that is half done, such as a search for victims."""
+        if self.chance(0.15):  # Ids of grants may be used again.
+            self._restart_job_manager()
+        elif self.site.may_preempt and self.resources:
+            self.random.choice([self.change_terms] * 2 + [self.update, self.drain_or_undrain, self.end_job])()
 
     # Jobs
 
@@ -151,6 +176,8 @@ class SchedulerTrial(Trial):
         site = self.site
         for _ in range(3):
             shape, queue = drawing.shape(self.random, self.traits), self.random.choice(self.queues)
+            if site.is_possible(Alloc(0, 0, queue, shape, 0)) and self.chance(0.75):
+                break
             due = refusal(site, shape, queue) or pool_refusal(site, shape, queue)
             if (found := self.broker.ask(sched.Feasible(shape, queue))) != due:
                 expect("resources", f"the refusal of {shape}", found, due)
@@ -158,19 +185,23 @@ class SchedulerTrial(Trial):
                 break
         return shape, queue
 
+    def _draw_terms(self, has_room: bool) -> tuple[Terms, int]:
+        """And a priority. Jobs that may be preempted fill the nodes, and later ones outrank them."""
+        choice, holders = self.random.choice, list(self.site.holdings)
+        if self.chance(0.8 if has_room else 0.15):
+            return Terms(preemptible_after=choice([0, 0, 0, 3])), choice([4, 4, 8, 16])
+        if self.chance(0.2):  # It has been preempted before.
+            by = tuple(self.random.sample(holders, len(holders) // 2))
+            return Terms(preempted_by=by, preempted_at=choice([None, None, 8])), choice([16, 20])
+        return sched.NO_TERMS, choice([8, 12, 16, 16, 20])
+
     @move(30)
     def submit(self) -> None:
         site, random = self.site, self.random
-        (shape, queue), terms, priority = (
-            self._draw_job(),
-            sched.NO_TERMS,
-            random.choice([16, 16, 16, 12, 20]),
-        )
-        if site.may_preempt and self.chance(0.35 if site.waiting else 0.8):
-            terms, priority = (
-                Terms(preemptible_after=random.choice([0, 0, 0, 3])),
-                random.choice([4, 4, 8, 16]),
-            )
+        shape, queue = self._draw_job()
+        terms, priority = sched.NO_TERMS, random.choice([16, 16, 16, 12, 20])
+        if site.may_preempt:
+            terms, priority = self._draw_terms(has_room=bool(site.room(shape, site.up, site.load())))
         if len(site.waiting) >= self.most_waiting:
             self.cancel()
         for _ in range(random.choice([1, 1, 2, 3, 8 if shape.ncores == 1 else 1])):
@@ -214,7 +245,7 @@ class SchedulerTrial(Trial):
         if self.site.waiting:
             claimants = [each for job, each in self.site.waiting.items() if job in self.watch.claims.claims]
             request = self.random.choice([*self.site.waiting.values(), *claimants * 3])
-            if self.chance(0.2) and not request.terms.reservation:
+            if self.chance(0.25) and not request.terms.reservation:
                 shape, queue = self._draw_job()
                 self._send(replace(request, shape=shape, queue=queue))
             elif self.chance(0.5):
@@ -233,15 +264,11 @@ class SchedulerTrial(Trial):
         else:
             del site.holdings[job], site.loads[job]
             request = self.requests[job]
-            if holding.preemptor and not request.terms.reservation and len(site.waiting) < self.most_waiting:
-                others = self.random.sample(
-                    list(site.holdings), len(site.holdings) // 2
-                )  # In earlier attempts.
-                by, at = (*others, holding.preemptor), holding.priority
-                terms = replace(request.terms, preempted_by=by, preempted_at=at if self.chance(0.4) else None)
-                self._send(
-                    replace(request, terms=terms, priority=request.priority + self.random.choice([0, 20]))
-                )
+            has_place = len(site.waiting) < self.most_waiting - 1
+            if holding.preemptor and has_place and not request.terms.reservation and self.chance(0.5):
+                at, raised = self.random.choice([None, holding.priority]), self.random.choice([0, 20])
+                terms = replace(request.terms, preempted_by=(holding.preemptor,), preempted_at=at)
+                self._send(replace(request, terms=terms, priority=request.priority + raised))
         if site.up != self._up():
             self._resources_changed(is_told=site.is_simple)
 
@@ -263,11 +290,14 @@ class SchedulerTrial(Trial):
             self.watch.hold(holding, holding.resources.timed(start, limit and start + limit))
             self.broker.post(sched.Reestimate(holding.grant, limit and start + limit))
 
-    @move(1.5)
+    @move(4)
     def change_terms(self) -> None:
         holdings = [each for each in self.site.holdings.values() if not each.preemptor]
         if holdings:
-            holding, at = self.random.choice(holdings), self.random.choice([None, EPOCH, self.site.now + 2])
+            holding = self.random.choice(holdings)
+            at = self.random.choice(
+                [EPOCH if holding.preemptible_at is None else None] * 2 + [self.site.now + 2]
+            )
             if at != holding.preemptible_at:
                 holding.priority, holding.preemptible_at = self.requests[holding.job].priority, at
             self.broker.post(sched.Preemptible(holding.grant, holding.priority, at))
@@ -344,12 +374,22 @@ class SchedulerTrial(Trial):
 
     @move(4)
     def drain_or_undrain(self) -> None:
-        rank = self.random.choice([*self.ranks, *self.troubles, *self.troubles])
+        claimed = ids(self.watch.claims.claimed())
+        rank = self.random.choice([*self.ranks, *claimed, *self.troubles, *self.troubles])
         if self.troubles.pop(rank, None) is None:
             self.troubles[rank] = self.random.choice(TROUBLES)
         if self.site.unknown >> rank & 1:
             self.site.unknown ^= 1 << rank
             self.watch.books.nodes_changed()
+        self._resources_changed()
+
+    @move(0.5)
+    def break_or_mend_all(self) -> None:
+        known = [rank for rank in self.ranks if not self.site.unknown >> rank & 1]
+        if self.troubles.keys() & known:
+            self.troubles = dict.fromkeys(ids(self.site.unknown), "offline")
+        else:
+            self.troubles |= zip(known, TROUBLES, strict=False)
         self._resources_changed()
 
     @move(1.5)
@@ -375,7 +415,7 @@ class SchedulerTrial(Trial):
     def set_pool(self) -> None:
         name = self.random.choice(["disk", "seats"])
         self.pools[name] = drawing.pool(self.random, name, self.ranks)
-        if self.chance(0.1):
+        if self.chance(0.25):
             del self.pools[name]
         self._resources_changed()
 

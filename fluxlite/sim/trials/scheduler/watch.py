@@ -149,9 +149,7 @@ class Watch:
             if site.reservations and getattr(self.scheduler, "_scan", None):
                 self._check_alarm(self.scheduler._scan.passed.values())
             if thoroughly:
-                self.books.check_counts(
-                    self.scheduler, walk.profile, self.order.starts, self.claims.victims()
-                )
+                self.books.check_counts(self.scheduler, walk.profile, self.order.starts, self.claims)
 
     def _check_alarm(self, passed: Iterable[Alloc]) -> None:
         """A job in line may have to leave it, once it would no longer end before a reservation."""
@@ -171,7 +169,7 @@ class Watch:
         self._aside = len(self.scheduler.set_aside)
         walk = self.order.walk()
         self.order.remember()
-        self.books.check_counts(self.scheduler, walk.profile, self.order.starts, self.claims.victims())
+        self.books.check_counts(self.scheduler, walk.profile, self.order.starts, self.claims)
         # Jobs that the scan has not reached may not have been set aside yet.
         is_sure = not (walk.reserved_out and (walk.unseen or walk.impossible))
         may_miscount = site.bounds.page_keys < len(site.waiting) and self._some_are_aside(walk)
