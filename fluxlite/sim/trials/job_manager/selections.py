@@ -19,7 +19,7 @@ Selection = dict[str, Any]
 
 
 class Selections(JobManagerTrial):
-    moves = 30
+    moves = 28
     per_seed = 0.11
     sliced = 0.9
     plugins = "updates", by_name.NAME
@@ -44,13 +44,15 @@ class Selections(JobManagerTrial):
         for _ in range(3):
             self._submit(self.random.choice([0, 16, 16, 16]))
 
-    def _submit(self, urgency: int) -> None:
+    def _submit(self, urgency: int, copies: int = 1) -> None:
         name, queue = (
             self.one_of(["", "epilog", "epilog", "dependency", "dependency epilog"]),
             self.one_of("aab"),
         )
-        [id] = self.submit({"queue": queue, "job": {"name": name}}, self.one_of(USERS), urgency=urgency)
-        self._queue_of[id] = queue
+        ids = self.submit(
+            {"queue": queue, "job": {"name": name}}, self.one_of(USERS), copies, urgency=urgency
+        )
+        self._queue_of |= dict.fromkeys(ids, queue)
 
     @move(6)
     def advance_job(self) -> None:
@@ -194,10 +196,11 @@ class Selections(JobManagerTrial):
         while "job-manager.raise" not in self.leader.broker.services:
             self.leader.broker.turn()
 
-    @move(0.7)
+    @move(0.5)
     def cancel_between_crashes(self) -> None:
         """An order that was recovered outlasts the next one, which here covers no job."""
-        self.only_if(len(self.active) > 3 and all(self._has_room(job, "", 1) for job in self.active.values()))
+        self.only_if(all(self._has_room(job, "", 1) for job in self.active.values()))
+        self._submit(0, copies=6)  # A restart looks at once at those that run.
         note = self.token()
         for id in self.active:
             self.due(id, "exception", type="cancel", note=note)

@@ -65,7 +65,7 @@ class Judge(jobtap.Plugin):
         if _cc(job) == "2":
             job.hold("dependency", "of a refused job")
             for other in islice(self.instance.jobs(), 1):
-                other.memo(refused=job.id)
+                other.memo(refused=self.trial.token())
                 self.trial.unheard_memos += 1
             raise jobtap.Reject("not this one")
 
@@ -112,7 +112,7 @@ class Point(NamedTuple):
 
 class Submissions(JobManagerTrial):
     promise = "I2"
-    moves = 18
+    moves = 16
     per_seed = 0.1
     sliced = 0.5
     plugins = ("judge",)
@@ -195,6 +195,7 @@ class Submissions(JobManagerTrial):
     @move(1)
     def submit_alike(self) -> None:
         """What is checked once for a request must hold for each of its jobs."""
+        self._submit([Point.of(["true"], {})] * MOST_ACTIVE, OWNER, [])
         for system in GOOD_SYSTEMS[:2]:
             self._make_room(3)
             self.whole_checks = 0

@@ -198,7 +198,7 @@ class SweepsAndJobs(JobManagerTrial):
 
 
 class Sweeps(SweepsAndJobs):
-    moves = 52
+    moves = 48
     per_seed = 0.13
     sliced = 0.75
     plugins = (sweep_listener.NAME,)
@@ -213,7 +213,7 @@ class Sweeps(SweepsAndJobs):
         self.shrink(f"{SERVICE}.PAGE_POINTS", PAGE_POINTS)
         return super().prepare()
 
-    @move(6)
+    @move(8)
     def begin_sweep(self) -> None:
         userid = self.random.choice([OWNER, GUEST])
         for id in self.begin(userid, self.options(userid), self.random.randint(2, 5))[:1]:
@@ -274,21 +274,43 @@ class Sweeps(SweepsAndJobs):
         self.ask("sweep.status", OWNER, "does not exist", id=id)
         del self.jobs[id]
 
-    @move(1.5)
-    def cancel_a_new_sweep(self) -> None:
-        """Its jobs run, have had other exceptions, or are about to be granted."""
-        self.only_if(len(self.active) <= MOST_ACTIVE - 4)
-        [first, *_, last] = self.begin(OWNER, self.options(OWNER) | {"retry": 1}, 4)
-        self.ask("job-manager.raise", ids=[last], severity=1)
+    def start(self) -> None:
+        self.random.choice([self.cancel_a_running_sweep, self.restrict_a_waiting_sweep])()
         self.look()
+
+    def _begin_unlimited(self) -> SweepRecord:
+        self.only_if(len(self.active) <= MOST_ACTIVE - 4)
+        spec = self.options(OWNER) | {"retry": 1}
+        [first, *_] = self.send_part(None, OWNER, spec, [0, 1, 2, 3], max_running=0)
+        self.look()
+        return self.sweeps[first]
+
+    @move(0.7)
+    def cancel_a_running_sweep(self) -> None:
+        """Some of its jobs have had other exceptions."""
+        sweep = self._begin_unlimited()
         self.nodes.are_prompt = False
-        self.ask(
-            "job-manager.raise", ids=[job.id for job in self.in_state("RUN") if job.id == first], type="other"
-        )
+        for job, kind, severity in zip(sweep.latest, ["other", "cancel"], [0, 1], strict=False):
+            self.ask("job-manager.raise", ids=[job.id] * (job.state == "RUN"), type=kind, severity=severity)
         self.nodes.are_prompt = True
         self.read()
         self.news = {}
-        self._cancel(self.sweeps[first], OWNER)
+        self._cancel(sweep, OWNER)
+
+    @move(0.7)
+    def restrict_a_waiting_sweep(self) -> None:
+        """The scheduler knows of all its jobs."""
+        self.only_if(len(self.active) <= MOST_ACTIVE - 4)
+        was_prompt, self.scheduler.is_prompt = self.scheduler.is_prompt, False
+        sweep = self._begin_unlimited()
+        if self.chance(0.5):
+            self._cancel(sweep, OWNER)
+        else:
+            self.ask("sweep.limit", id=sweep.id, max_running=2)
+            sweep.limit = 2
+        self.look()
+        if was_prompt:
+            self.stall_or_resume_scheduler()
 
     @move(2)
     def cancel(self) -> None:
@@ -309,10 +331,10 @@ class Sweeps(SweepsAndJobs):
         for job in active:
             if job.state == "CLEANUP":
                 self.end_tasks(job.id, 1 << 8)
-        if self.chance(0.6) and not sweep.has_ended:
-            self._waits.clear()
-            self.restart_all()
         self.scheduler.grant_all()
+        if self.chance(0.6) and not sweep.has_ended:
+            self.leader.broker.turn()
+            self.restart_all()
         self.leader.settle()
         if not sweep.has_ended:
             sweep.last_cancelled, sweep.open_until = max(job.id for job in sweep.jobs), 0.0
@@ -320,6 +342,8 @@ class Sweeps(SweepsAndJobs):
         cancel = {"type": "cancel", "severity": 0, "note": "no", "userid": userid}
         for job in active:
             self.expect("a cancelled job has", self.said(job.id, "exception"), [cancel])
+            if self.said(job.id, "start") or self.said(job.id, "retry"):
+                self.fail(f"job {f58(job.id)} goes on after its sweep's cancel")
         self._list_unfinished(sweep, 0)
 
     @move(3)
@@ -355,13 +379,23 @@ class Sweeps(SweepsAndJobs):
     def pass_time(self) -> None:
         self._pass(self.random.choice([1, 25, 45]))
 
-    @move(2)
-    def restart_leader(self) -> None:
+    def restart_all(self) -> None:
+        for sweep in self.sweeps.values():
+            self._take_starts(sweep)
         self._waits.clear()
+        super().restart_all()
+
+    @move(1)
+    def restart_leader(self) -> None:
         self.restart_all()
-        if self.chance(0.5):
+
+    @move(3)
+    def fall_silent(self) -> None:
+        self.only_if(any(sweep.open_until for sweep in self.sweeps.values()))
+        if self.chance(0.6):
+            self.restart_all()
             self.look()
-            self._pass(SILENCE_S)
+        self._pass(SILENCE_S)
 
     @move(1.5)
     def list_sweeps(self) -> None:
