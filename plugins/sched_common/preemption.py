@@ -153,6 +153,7 @@ class Preemption:
             if request.shape != claim.request.shape:
                 claim.slots = []
             claim.request = request
+            self._changed = True  # It may now leave room for another.
         return claim is not None
 
     def withdraw(self, job: int) -> None:

@@ -289,3 +289,13 @@ def test_the_room_of_a_preemptor_that_is_given_too_long_a_limit_goes_to_the_next
     rig.broker.advance(1)
     rig.send(Alloc(first, 30, "", rig.requests[first].shape, 500))
     assert "jobs that are being preempted" in rig.why(second)
+
+
+@any_scheduler
+def test_the_room_that_a_preemptor_no_longer_asks_for_goes_to_the_next_job(settings):
+    rig = SharingRig(kind("0", cores=2), **settings)
+    rig.submit(priority=1, after=0, c=2)
+    first, second = rig.submit(priority=30, c=2), rig.submit(priority=20)
+    rig.broker.advance(1)
+    rig.send(Alloc(first, 30, "", rig.requests[second].shape, 0))
+    assert "jobs that are being preempted" in rig.why(second)
