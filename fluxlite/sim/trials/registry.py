@@ -10,11 +10,12 @@ import msgspec
 from fluxlite.sim.eventlogs.history import Violation
 from fluxlite.sim.trials.job_manager.registry import JOB_MANAGER
 from fluxlite.sim.trials.nodes.registry import NODES
-from fluxlite.sim.trials.scheduler.kinds import Backfill, Placement, Preemption, Rivals, Stream
+from fluxlite.sim.trials.scheduler.gpu_books import GpuBooks
+from fluxlite.sim.trials.scheduler.kinds import MIXES
 from fluxlite.sim.trials.scheduler.victim_sets import VictimSets
 from fluxlite.sim.trials.trial import Broken, Note, Trial
 
-SCHEDULERS: tuple[type[Trial], ...] = (Placement, Stream, Backfill, Preemption, Rivals, VictimSets)
+SCHEDULERS: tuple[type[Trial], ...] = (*MIXES, GpuBooks, VictimSets)
 
 AREAS = NODES, JOB_MANAGER, SCHEDULERS, JOB_MANAGER  # They take turns. The job manager has the most code.
 TRIALS = {kind.__name__: kind for area in AREAS for kind in area}

@@ -6,6 +6,7 @@ A wrong count may take many moves to become a wrong grant, and needless work nev
 from typing import Any
 
 from fluxlite.messages import Message, sched
+from fluxlite.messages.resource import ResourcesChanged
 from fluxlite.sim.checks.capacity import WHOLE
 from fluxlite.sim.checks.scheduling import place_in_line
 from fluxlite.sim.trials.scheduler.claims import Claims
@@ -22,6 +23,8 @@ class Bookkeeping:
         self._kept: dict[str, Any] = {}  # What it had worked out when it was last at rest.
         self._only_joined = False  # Since then, jobs have joined the back of the queue, and that is all.
         self._looked_at = site.now
+        self._in_vain: object = None  # Its record of searches in vain, if it had one and no victims.
+        self._has_news = False  # Since then, so that those searches might now succeed.
 
     def start_afresh(self) -> None:
         holdings = self._site.holdings.values()
@@ -51,6 +54,7 @@ class Bookkeeping:
             ) and message.job not in self._kept.get("jobs", ())
             return
         self._only_joined = False
+        self._has_news |= isinstance(message, sched.Free | ResourcesChanged)
         if isinstance(message, sched.Preemptible):
             self._may_preempt |= message.preemptible_at is not None
         elif isinstance(message, sched.SchedulerReady):
@@ -88,6 +92,10 @@ class Bookkeeping:
         }
         is_quiet = self._only_joined and self._looked_at == site.now and held.keys() == self._kept.get("held")
         has_victims = any(each.preemptor for each in site.holdings.values())
+        in_vain = None if has_victims else now["record of searches in vain"] or None
+        if self._has_news and in_vain and in_vain is self._in_vain:
+            raise Broken("liveness", "the scheduler goes by searches that it made before things changed")
+        self._in_vain, self._has_news = in_vain, False
         if has_victims or not is_quiet:
             self.outdate("scan", "record of searches in vain")
         for name, each in now.items():
@@ -104,6 +112,7 @@ class Bookkeeping:
             self._compare(
                 "once the victims have gone", preemption._graph.free, site.load(but=claims.victims())
             )
+            expect("preemption", "the ranks that are kept", int(preemption.claimed), claims.claimed())
             if preemption.claims:
                 self._compare_pools("beside the claims", preemption._unclaimed.pools, claims.load_after())
             candidates = [each for each in site.holdings.values() if each.preemptible_at is not None]

@@ -41,7 +41,7 @@ class Claims:
         self.is_unconsidered = False  # The plan was made to answer a question, and no pass has seen it.
         self._seen: dict[int, Any] = {}
         self._with_victims: set[int] = set()  # The others are due what these leave over.
-        self._unnamed: dict[int, Preempt] = {}  # Chosen, but the job manager has not been told. By grant.
+        self.unnamed: dict[int, Preempt] = {}  # Chosen, but the job manager has not been told. By grant.
 
     def victims(self, of: int | None = None) -> list[int]:
         holdings = self._site.holdings.items()
@@ -56,13 +56,13 @@ class Claims:
         return new
 
     def named(self, message: Preempt) -> None:
-        expect("preemption", "the victim that is named", message, self._unnamed.pop(message.grant, None))
+        expect("preemption", "the victim that is named", message, self.unnamed.pop(message.grant, None))
 
     def forget_unnamed(self) -> None:
         for holding in self._site.holdings.values():
-            if holding.grant in self._unnamed:
+            if holding.grant in self.unnamed:
                 holding.preemptor = 0
-        self._unnamed.clear()
+        self.unnamed.clear()
 
     # What is kept
 
@@ -162,10 +162,11 @@ class Claims:
                 self._check_cheapest(request, ranks, load, chosen)
         for holding in chosen:
             holding.preemptor = job
-            self._unnamed[holding.grant] = Preempt(holding.grant, holding.job, job)
+            self.unnamed[holding.grant] = Preempt(holding.grant, holding.job, job)
         self._with_victims -= {job}
-        if chosen or (claim.has_preempted and self.victims(of=job)):
+        if self.victims(of=job):
             self._with_victims.add(job)
+        expect("preemption", f"job {job} has preempted", claim.has_preempted, job in self._with_victims)
 
     def _check_cheapest(self, request: Alloc, ranks: int, load: Load, chosen: list[Holding]) -> None:
         if not chosen:
@@ -206,7 +207,7 @@ class Claims:
 
     def check_at_rest(self) -> None:
         site, victims = self._site, self.victims()
-        expect("preemption", "the victims that were chosen and never named", self._unnamed, {})
+        expect("preemption", "the victims that were chosen and never named", self.unnamed, {})
         if not victims:
             expect("preemption", "the jobs that wait for victims, when all have gone", list(self.claims), [])
             return

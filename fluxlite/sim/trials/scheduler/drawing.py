@@ -55,7 +55,7 @@ def nodes(random: Random, traits: set[str]) -> list[Node]:
 
 def running_jobs(random: Random, site: Site, traits: set[str]) -> Iterator[ResourceSet]:
     """What nearly fills the nodes. To begin with these is far cheaper than to have each one granted."""
-    idle = 0 if "one core" in traits else random.choice([0, 0.1, 0.25])
+    idle = 0 if "one core" in traits else random.choice([0.3, 0.5] if "gaps" in traits else [0, 0.1, 0.25])
     for node in site.whole:
         ranks, cores, memory = Ranks(1 << node.rank), ids((1 << node.cores) - 1), node.memory
         gpus = dict.fromkeys(node.gpus, WHOLE)
@@ -91,11 +91,13 @@ def shape(random: Random, traits: set[str]) -> Shape:
     if has("one core", 0.6):
         size, seats = 3 * GIB * has("memory", 0.6), (("seats", 1),) * has("pools", 0.4)
         return Shape(0, 1, 1, int(has("GPUs", 0.5)), memory_per_node=size, pools=seats)
+    if has("many ends", 0.3):  # It waits for many to end.
+        return Shape(0, random.choice([5, 7, 10]), 1)
     is_narrow = has("narrow jobs", 0.8)
     nnodes = 0 if is_narrow else random.choice([0, 0, 0, 1, 1, 2, 3])
     gpus, share = random.choice([1, 1, 2]) * (has("GPUs", 0.5) or has("GPU jobs", 0.8)), 0
     if gpus and has("GPU parts", 0.6):
-        gpus, share = 1, random.choice([250, 300, 500, 500, 750])
+        gpus, share = 1, random.choice([250, 300, 500, 500, 501, 750])
     memory, is_per_core = has("memory", 0.5), random.random() < 0.5
     pools = [name for name in ("disk", "seats") if has("pools", 0.3) or has("pool jobs", 0.5)]
     return Shape(

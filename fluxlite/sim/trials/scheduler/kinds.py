@@ -6,13 +6,17 @@ from fluxlite.sim.trials.scheduler.moves import SchedulerTrial
 class Placement(SchedulerTrial):
     """Few jobs wait, so most moves end in a grant."""
 
-    moves, per_seed, most_waiting, curiosity = 32, 0.8, 3, 0.2
+    moves, per_seed, most_waiting, curiosity = 20, 1.2, 3, 0.15
     shares = {
+        "crowd": 0.6,
+        "gaps": 1,
+        "GPU jobs": 0.25,
         "GPUs": 0.9,
         "GPU parts": 0.55,
         "memory": 0.6,
-        "pools": 0.45,
-        "queues": 0.35,
+        "pools": 0.3,
+        "pool jobs": 0.25,
+        "queues": 0.5,
         "no limits": 0.3,
         "sched-simple": 0.35,
     }
@@ -47,29 +51,61 @@ class Stream(SchedulerTrial):
 
 
 class Backfill(SchedulerTrial):
-    moves, per_seed, most_waiting, curiosity = 26, 1.2, 7, 0.2
+    moves, per_seed, most_waiting, curiosity = 24, 0.85, 7, 0.2
     shares = {
-        "crowd": 0.6,
+        "crowd": 0.7,
+        "gaps": 0.5,
         "many ends": 0.5,
         "many plans": 0.55,
-        "GPU jobs": 0.35,
         "GPUs": 0.35,
         "GPU parts": 0.7,
         "memory": 0.4,
         "pools": 0.2,
         "pool jobs": 0.25,
         "queues": 0.4,
-        "reservations": 0.55,
+        "reservations": 0.3,
         "no limits": 0.6,
         "small jobs": 0.4,
         "hurry": 0.3,
         "sched-simple": 0.1,
     }
-    leans = {"end_job": 0.7, "end_at_limit": 1.3}
+    leans = {"end_job": 0.7, "end_at_limit": 1.3, "submit_what_fits": 2}
+
+
+class SharedGpus(SchedulerTrial):
+    """Several jobs have planned starts on the same few GPUs."""
+
+    moves, per_seed, most_waiting, curiosity = 18, 0.45, 5, 0.25
+    shares = {
+        "GPU jobs": 1,
+        "gaps": 0.5,
+        "crowd": 1,
+        "few nodes": 1,
+        "narrow jobs": 0.7,
+        "many plans": 0.9,
+        "no limits": 0.4,
+    }
+    leans = {"end_at_limit": 2, "change_limit": 2, "lose_or_find_gpu": 2, "restart": 0.5}
+
+
+class Reserved(SchedulerTrial):
+    """Reservations keep some jobs out of the line, and others pass those."""
+
+    moves, per_seed, most_waiting, curiosity = 20, 0.55, 6, 0.15
+    shares = {
+        "reservations": 1,
+        "crowd": 0.5,
+        "many ends": 0.5,
+        "few nodes": 0.7,
+        "small jobs": 0.6,
+        "many plans": 0.5,
+        "no limits": 0.4,
+    }
+    leans = {"update": 2, "submit_in_reservation": 2, "restart": 0.5}
 
 
 class Preemption(SchedulerTrial):
-    moves, per_seed, most_waiting, curiosity = 18, 1.15, 4, 0.08
+    moves, per_seed, most_waiting, curiosity = 18, 1, 4, 0.08
     shares = {
         "preemption": 1,
         "crowd": 1,
@@ -92,7 +128,7 @@ class Preemption(SchedulerTrial):
 class Rivals(SchedulerTrial):
     """Small jobs preempt on the same few nodes, and their victims are slow to go."""
 
-    moves, per_seed, most_waiting, curiosity = 16, 1.1, 5, 0.05
+    moves, per_seed, most_waiting, curiosity = 16, 1, 5, 0.05
     shares = {
         "preemption": 1,
         "crowd": 1,
@@ -115,3 +151,6 @@ class Rivals(SchedulerTrial):
         "lose_or_find_gpu": 2,
         "restart": 2,
     }
+
+
+MIXES = Placement, Stream, Backfill, SharedGpus, Reserved, Preemption, Rivals

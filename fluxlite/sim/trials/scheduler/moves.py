@@ -27,15 +27,16 @@ from fluxlite.sim.trials.trial import Broken, Note, Trial, expect, move
 SOON_S = 0.01  # The scheduler has come to rest when it has no timer within this time.
 TROUBLES = "drained (fan)", "drained", "offline", "not ready"
 LIMITS_S = 2, 3, 5, 5, 8, 13, 20, 40, 60, 3600, 86400
-BAD_MATCHES = (
-    "policy=middle",
-    "policy=low high",
-    "/no/such/policy.py",
-    "frist",
-    str(Path(__file__).with_name("__init__.py")),
-)
+BAD_MATCHES = {  # And some words of each one's refusal.
+    "policy=middle": "cannot have 'policy=middle'",
+    "policy=low high": "cannot have 'high'",
+    "/no/such=policy.py": "FileNotFoundError",
+    "frist": "did you mean",
+    "zzz": "there are first,",
+    str(Path(__file__).with_name("__init__.py")): "and has 0",
+}
 NEEDS = {
-    "preemption": ("end_victim", "change_terms"),
+    "preemption": ("end_victim", "change_terms", "submit_and_forecast"),
     "reservations": ("reserve", "submit_in_reservation"),
     "pools": ("set_pool",),
     "GPUs": ("lose_or_find_gpu",),
@@ -146,18 +147,36 @@ class SchedulerTrial(Trial):
             broker.advance(max(broker.timers.next_due - broker.runtime.clock, 0))
         watch.is_hurried = False
         watch.check_at_rest(thoroughly=self.chance(0.3))
-        if site.waiting and self.chance(self.curiosity) and site.bounds.jobs_at_once > len(site.waiting):
-            unlike = {
-                (each.shape, each.queue): each for each in self.random.sample(site.line(), len(site.waiting))
-            }
-            watch.ask([*list(unlike.values())[:2], site.line()[-1]], for_estimates=self.chance(0.6))
+        if 0 < len(site.waiting) < site.bounds.jobs_at_once:
+            self._perhaps_ask()
+
+    def _perhaps_ask(self) -> None:
+        """Most often about a job that has room, since something unusual must keep it waiting."""
+        site, line = self.site, self.site.line()
+        if not self.chance(2 * self.curiosity):
+            return
+        load = site.load()
+        with_room = [each for each in line if site.room(each.shape, site.usable(each), load)]
+        if with_room or self.chance(0.35):
+            asked = {each.job: each for each in [*with_room[-1:], self.random.choice(line), line[-1]]}
+            self.watch.ask(list(asked.values()), for_estimates=self.chance(0.6))
 
     def _interfere(self) -> None:
         """With work that is half done, such as a search for victims."""
-        if self.chance(0.15):  # Ids of grants may be used again.
+        site, claims = self.site, self.watch.claims
+        if self.chance(0.4 if claims.unnamed else 0.1):  # Ids of grants may be used again.
             self._restart_job_manager()
-        elif self.site.may_preempt and self.resources:
-            self.random.choice([self.change_terms] * 2 + [self.update, self.drain_or_undrain, self.end_job])()
+        elif site.may_preempt and self.resources and site.waiting:
+            first = min(site.line(), key=lambda each: each.job in claims.claims)
+            self.random.choice(
+                [
+                    self.change_terms,
+                    self.drain_or_undrain,
+                    self.end_job,
+                    partial(self._send, replace(first, priority=self.random.choice([4, 8]))),
+                    partial(self._send, replace(first, job=len(self.requests) + 1, priority=24)),
+                ]
+            )()
 
     # Jobs
 
@@ -195,7 +214,7 @@ class SchedulerTrial(Trial):
             return Terms(preempted_by=by, preempted_at=choice([None, None, 8])), choice([16, 20])
         return sched.NO_TERMS, choice([8, 12, 16, 16, 20])
 
-    @move(30)
+    @move(26)
     def submit(self) -> None:
         site, random = self.site, self.random
         shape, queue = self._draw_job()
@@ -207,6 +226,20 @@ class SchedulerTrial(Trial):
         for _ in range(random.choice([1, 1, 2, 3, 8 if shape.ncores == 1 else 1])):
             if len(site.waiting) < self.most_waiting + 2 * (shape.ncores == 1):
                 self._send(Alloc(len(self.requests) + 1, priority, queue, shape, self._limit(), terms))
+
+    @move(8)
+    def submit_what_fits(self) -> None:
+        """Either a run of like jobs, or one that would end just by a planned start, or just after it."""
+        site, load, choice = self.site, self.site.load(), self.random.choice
+        shapes = (drawing.shape(self.random, self.traits) for _ in range(4))
+        fitting = (shape for shape in shapes if site.room(shape, site.up, load))
+        shape, queue = next(fitting, Shape(0, 1, 1)), choice(self.queues)
+        ends = [each.resources.expiration - site.now for each in site.holdings.values()]
+        starts = [each.start - site.now for each in self.watch.order.starts.values()]
+        spans = [span for span in starts or ends if 0 < span < 100]
+        for _ in range(min(1 if site.waiting else 3, self.most_waiting + 1 - len(site.waiting))):
+            limit = choice(spans) + choice([0, 1, 1]) if spans else self._limit()
+            self._send(Alloc(len(self.requests) + 1, choice([12, 16]), queue, shape, limit))
 
     @move(4)
     def submit_and_ask(self) -> None:
@@ -222,6 +255,15 @@ class SchedulerTrial(Trial):
                 )
 
     @move(3)
+    def submit_and_forecast(self) -> None:
+        """The scan that answers passes the new job, which must get its chance to preempt all the same."""
+        if not (self.broker.busy or self.watch.is_hurried) and len(self.site.waiting) < self.most_waiting:
+            shape = Shape(0, self.random.choice([1, 2]), 1)
+            self._send(Alloc(len(self.requests) + 1, 20, self.queues[0], shape, self._limit()))
+            self.broker.step()
+            self.watch.ask_early()
+
+    @move(3)
     def submit_in_reservation(self) -> None:
         site = self.site
         for each in site.reservations[:1]:
@@ -229,6 +271,8 @@ class SchedulerTrial(Trial):
                 ranks = json.dumps({"ranks": list(map(str, ids(each.ranks)))})
                 shape = replace(drawing.shape(self.random, self.traits), constraint=ranks)
                 terms, limit = Terms(each.name, ends_by=each.end), self._limit() or each.end - site.now
+                if self.chance(0.3):  # A like job from outside goes first.
+                    self._send(Alloc(len(self.requests) + 1, 16, self.queues[0], shape, limit))
                 self._send(Alloc(len(self.requests) + 1, 16, self.queues[0], shape, limit, terms))
 
     def _withdraw(self, job: int) -> None:
@@ -471,14 +515,18 @@ class SchedulerTrial(Trial):
 
     @move(0.6)
     def misconfigure(self) -> None:
-        bad = [{"sched-fluxion-resource": {"match-policy": name}} for name in BAD_MATCHES]
-        bad.append({"sched-fluxion-qmanager": {"queue-policy-per-queue": "debugs:fcfs"}})
+        bad = [
+            ({"sched-fluxion-resource": {"match-policy": name}}, BAD_MATCHES[name]) for name in BAD_MATCHES
+        ]
+        bad.append(({"sched-fluxion-qmanager": {"queue-policy-per-queue": "debugs:fcfs"}}, "not defined"))
+        wrong, words = self.random.choice(bad)
         if not self.site.is_simple:
             self.watch.order.steady.clear()
             self.watch.books.outdate("catalog")
             try:
-                self.broker.configure(drawing.parsed(self.document | (wrong := self.random.choice(bad))))
-            except Error:
+                self.broker.configure(drawing.parsed(self.document | wrong))
+            except Error as error:
+                expect("shown", f"the refusal {error} says {words!r}", words in str(error), True)
                 return
             raise Broken("lasting", f"the configuration {wrong} was taken")
 

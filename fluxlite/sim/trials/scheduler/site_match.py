@@ -6,7 +6,7 @@ from fluxlite.match import MatchPolicy, Node, Shape
 
 
 def cost_of(node: Node, job: Shape) -> float | None:
-    if job.cores_per_slot == 3 and node.rank % 2:
+    if job.ncores in (2, 3) and node.rank % 2:
         return None
     names = sum(map(ord, f"{node.name}{node.rack}{''.join(node.properties)}"))
     return (names + node.free_cores + 2 * node.free_gpus + (node.free_memory >> 30)) % 4

@@ -1,7 +1,6 @@
 """A scheduler on a broker of its own, and the checks of all that it sends and answers."""
 
 import re
-from collections.abc import Iterable
 from functools import partial
 from itertools import product, takewhile
 from typing import Any
@@ -147,18 +146,26 @@ class Watch:
         if site.waiting or thoroughly:
             walk = self.order.walk()
             if site.reservations and getattr(self.scheduler, "_scan", None):
-                self._check_alarm(self.scheduler._scan.passed.values())
+                self._check_alarms(self.scheduler._scan)
             if thoroughly:
                 self.books.check_counts(self.scheduler, walk.profile, self.order.starts, self.claims)
 
-    def _check_alarm(self, passed: Iterable[Alloc]) -> None:
-        """A job in line may have to leave it, once it would no longer end before a reservation."""
+    def _check_alarms(self, scan: Any) -> None:
+        """A job may have to leave the line, once it would no longer end before a reservation. One that has
+        left it is due a planned start as the end of a reservation draws near."""
         site = self._site
-        for request, each in product(passed, site.reservations):
-            last_start = each.start - request.duration
-            is_missed = site.now <= last_start < self.broker.timers.next_due - 2 * LEAST_DELAY_S
-            if is_missed and request.duration and not request.terms.reservation:
-                raise Broken("liveness", f"nobody will look at job {request.job} when {each.name} is near")
+        for request, each in product(scan.passed.values(), site.reservations):
+            if request.duration and not request.terms.reservation:
+                self._check_alarm(request, each.start - request.duration)
+        planned = {*scan.plan.starts, *(request.job for request in scan.to_plan)}
+        nearing = [each.end - site.bounds.horizon_s for each in site.reservations]
+        for job in sorted(scan.reserved_out - planned):
+            if site.policies[site.waiting[job].queue].depth > 1:
+                self._check_alarm(site.waiting[job], min([at for at in nearing if at > site.now], default=0))
+
+    def _check_alarm(self, request: Alloc, time: float) -> None:
+        if self._site.now <= time < self.broker.timers.next_due - 2 * LEAST_DELAY_S:
+            raise Broken("liveness", f"nobody will look at job {request.job} at {time}")
 
     def ask(self, requests: list[Alloc], for_estimates: bool) -> None:
         site, broker = self._site, self.broker
@@ -179,6 +186,12 @@ class Watch:
                 expect("shown", f"`why` of job {request.job}", self._less_rivals(walk, request, answer), due)
         if estimates is not None and is_sure and not walk.unplanned and not self.claims.claims:
             expect("shown", "the estimates", estimates, self.order.estimates(walk))
+
+    def ask_early(self) -> None:
+        """Before a pass that is due. The plan that this makes is checked as if a step had made it."""
+        self.books.outdate()
+        self.broker.ask(sched.Estimates())
+        self._stepped()
 
     def _some_are_aside(self, walk: Walk) -> bool:
         return len(walk.passed) + len(walk.unseen) < len(self._site.waiting)
