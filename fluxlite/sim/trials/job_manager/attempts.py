@@ -71,8 +71,8 @@ class Job:
 
 
 class Attempts(JobManagerTrial):
-    moves = 70
-    per_seed = 0.13
+    moves = 64
+    per_seed = 0.16
     foreseen = "alloc", "start", "exception", "release", "finish", "retry", "requeue", "clean"
 
     def prepare(self) -> dict[str, Any]:
@@ -192,11 +192,14 @@ class Attempts(JobManagerTrial):
         )
         self._jobs[id] = Job(id, ranks, system)
         self._begin_attempt(self._jobs[id])
+        self.then(self.start_tasks)
 
     @move(6)
     def raise_exception(self) -> None:
         job = self.one_of([each for each in self._jobs.values() if each.is_requeued] or self._jobs.values())
         kind, severity = self.one_of([("cancel", 0), ("timeout", 0), ("cancel", 1), (DAMAGE, 2)])
+        if job.is_requeued and self.chance(0.4):
+            kind, severity = "cancel", 0
         self._raise(job, kind, "", severity, userid=GUEST)
         self.send("job-manager.raise", GUEST, ids=[job.id], type=kind, severity=severity)
         self._maybe_drop_a_link()
@@ -207,6 +210,11 @@ class Attempts(JobManagerTrial):
             while self.leader.broker.step():
                 pass
             self.nodes.leave(self.random.randrange(NODES))
+            self.then(self.come_back)
+
+    def _lean_on_the_grace_time(self, job: Job) -> None:
+        if job.is_requeued:
+            self.then(self.raise_exception, self.pass_time, self.end_some_tasks, self.end_some_tasks)
 
     def _grant_of(self, job: Job) -> int:
         return self.active[job.id].attempts[-1].grant
@@ -233,6 +241,7 @@ class Attempts(JobManagerTrial):
         self.ask(
             "job-manager.requeue", GUEST, first_of(refusals) * is_news, id=job.id, attempt=attempt, note=note
         )
+        self._lean_on_the_grace_time(job)
 
     @move(3)
     def preempt(self) -> None:
@@ -246,26 +255,31 @@ class Attempts(JobManagerTrial):
         else:
             note, again = f"it has been requeued {MOST_REQUEUES} times, which is the limit", False
         self._raise(job, "preempt", note, requeue=again, preemptor=by)
+        self._lean_on_the_grace_time(job)
 
     # What nodes do
 
     def _processes(self) -> list[Process]:
         return [each for each in self.nodes.running() if each.rank not in self.nodes.away]
 
-    def _some(self, processes: list[Process]) -> list[Process]:
-        return [each for each in processes if self.chance(0.6)] or [self.one_of(processes)]
+    def _some(self, processes: list[Process], share: float) -> list[Process]:
+        return [each for each in processes if self.chance(share)] or [self.one_of(processes)]
 
     @move(6)
     def start_tasks(self) -> None:
-        for process in self._some([each for each in self._processes() if not each.reports]):
+        unstarted = [each for each in self._processes() if not each.reports]
+        for process in self._some(unstarted, 0.85):
             self.nodes.report(process, Started(process.rank, process.key))
+        self.then(self.requeue, self.preempt, self.forget_tasks, self.end_some_tasks, self.reboot)
 
     @move(9)
     def end_some_tasks(self) -> None:
         never_began = Outcome(1 << 8, self.random.choice(["", "no such folder"]), began=False)
-        for process in self._some(self._processes()):
+        for process in self._some(self._processes(), 0.7):
             began = process.reports or self.chance(0.7)
             self.nodes.end(process, self.random.choice(OUTCOMES) if began else never_began)
+        if self.chance(0.3):
+            self.then(self.reconnect, self.lose_node)
 
     @move(2)
     def raise_on_a_node(self) -> None:
@@ -309,9 +323,21 @@ class Attempts(JobManagerTrial):
         self.nodes.say_hello(self.one_of(sorted(self.nodes.away)))
         self._maybe_drop_a_link()
 
-    @move(1.5)
+    @move(1)
+    def reconnect(self) -> None:
+        """The node says again what it has said."""
+        places = {rank for (rank, _), each in self.nodes.known.items() if each.reports}
+        self.nodes.leave(rank := self.one_of(sorted(places - self.nodes.away)))
+        self.leader.settle()
+        self.nodes.say_hello(rank)
+
+    @move(1)
     def reboot(self) -> None:
         rank = self.random.randrange(NODES)
+        if self.chance(0.3):  # Only the journal can then say which boot the node had.
+            self.nodes.leave(rank)
+            self.restart_leader()
+            self.look()
         self.nodes.known = {key: each for key, each in self.nodes.known.items() if each.rank != rank}
         self.nodes.boots[rank] += 1
         self._lose({rank}, "was restarted", list(self._jobs.values()))
@@ -347,6 +373,7 @@ class Attempts(JobManagerTrial):
         self.only_if(any(job.fatal for job in self._jobs.values()))
         first = min(job.give_up_at for job in self._jobs.values())
         self.pass_s(min(self.random.choice([8, 100]), first - self.now))
+        self.then(self.raise_exception, self.reconnect, self.end_some_tasks, self.pass_time)
         for job in self._jobs.values():
             if job.give_up_at == self.now:
                 self._lose(job.awaited, "", [job])

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from itertools import zip_longest
 from random import Random
@@ -38,9 +38,14 @@ NO_JOB = 1 << 60
 DENIED = "permission denied"
 MISTAKE = "a mistake that the trial asked for"
 UNTRIED_BOOST = 8  # So that a short trial makes its rare moves too.
+SEQUEL_CHANCE = 0.75
 LONGEST_TIMER_S = 10.0  # That the job manager may have once all jobs have ended.
 
 _EVENTLOG = "SELECT substr(CAST(eventlog AS BLOB), ?) FROM job_records WHERE id = ?"
+_OWED = """
+    SELECT key FROM state
+    WHERE key GLOB 'raise.*' OR key IN ('drains', 'pool-totals') AND CAST(value AS TEXT) != '{}'
+    UNION SELECT 'a chore' FROM chores"""
 _decode = msgspec.json.Decoder(Entry).decode_lines
 
 
@@ -68,6 +73,7 @@ class JobManagerTrial(Trial):
         self._tokens = 0
         self.shrink("broker.slices.SLICE_COST", 1 if self.chance(self.sliced) else 8000)
         self._untried = set(self.weights)
+        self._sequels: tuple[Callable[[], object], ...] = ()
         self.weights = {name: weight * UNTRIED_BOOST for name, weight in self.weights.items()}
         self.leader = Leader(self._config(self.prepare()), note)
         at_exit.callback(self.leader.close)
@@ -76,11 +82,23 @@ class JobManagerTrial(Trial):
         self.leader.advance(1)  # So that no id can pass for a count.
         self.start()
 
-    def play(self) -> None:
+    def then(self, *sequels: Callable[[], object]) -> None:
+        """One of these moves is likely to be next, since it would meet what this one has brought about."""
+        self._sequels = sequels
+
+    def _make_a_move(self) -> str:
+        sequels, self._sequels = self._sequels, ()
+        for sequel in self.random.sample(sequels, len(sequels) * self.chance(SEQUEL_CHANCE)):
+            with suppress(Impossible):
+                self.say(f"MOVE {sequel.__name__}")
+                sequel()
+                return sequel.__name__
         while True:
             with suppress(Impossible):
-                made = self.act()
-                break
+                return self.act()
+
+    def play(self) -> None:
+        made = self._make_a_move()
         if made in self._untried:
             self._untried.remove(made)
             self.weights[made] /= UNTRIED_BOOST
@@ -127,9 +145,7 @@ class JobManagerTrial(Trial):
         expect("progress", "the jobs left at the end are", list(self.active), [])
         expect("tidy", "nodes and the scheduler keep", [*self.nodes.known, *self.scheduler.held], [])
         expect("tidy", "the next timer is at", broker.timers.next_due, math.inf)
-        expect(
-            "tidy", "the orders are", broker.own.query("SELECT key FROM state WHERE key GLOB 'raise.*'"), []
-        )
+        expect("tidy", "what is stored as still to be done is", broker.own.query(_OWED), [])
         for where, job in remembered(parts_of(broker), self.jobs):
             raise Broken("tidy", f"{where} still has {f'job {f58(job)}' if job else 'a request or a count'}")
 

@@ -25,17 +25,19 @@ class Planned(NamedTuple):
 
 
 class OpenGate:
-    def __init__(self, job: int, name: str) -> None:
-        self.job, self.name = job, name
+    def __init__(self, job: int, name: str, instance: Instance) -> None:
+        self.job, self.name, self.instance = job, name, instance
         self.opened = trio.Event()
         self.raises = False
 
 
 class Plans(Protocol):
-    instance: Instance
+    instance: Instance  # Each load of the plugin has its own, and is known by it.
     has_gates: bool
     is_broken: bool
     handles: dict[tuple[int, str], Hold]
+    takers: dict[tuple[int, str], Instance]  # The last to ask for each hold.
+    explainers: list[Instance]  # Those that have been asked why a job waits.
     gates: list[OpenGate]  # Those that are running.
 
     def planned(self, job: Job, topic: str) -> list[Planned]: ...
@@ -55,6 +57,10 @@ class Holder(Plugin):
         if self.trial.is_broken:
             raise RuntimeError(MISTAKE)
 
+    @on("job.why")
+    def explain(self, job: Job) -> None:
+        self.trial.explainers.append(self.instance)
+
     @on("job.dependency.plain")
     def depend(self, job: Job, value: str, topic: str) -> None:
         self.hold(job, topic)
@@ -65,6 +71,7 @@ class Holder(Plugin):
         for each in self.trial.planned(job, topic):
             hold = job.hold(each.kind, each.name, cancel_on_exception=each.cancel_on_exception)
             self.trial.handles[job.id, each.name] = hold
+            self.trial.takers[job.id, each.name] = self.instance
             if each.unit:
                 unit = Unit(each.name, (Command(("true",)),))
                 hold.run(unit, partial(self.ended, each, hold), each.ranks, last=each.last)
@@ -90,7 +97,7 @@ class Holder(Plugin):
         await self.wait(job, "job.epilog")
 
     async def wait(self, job: Job, topic: str) -> None:
-        gates, gate = self.trial.gates, OpenGate(job.id, GATES[topic])
+        gates, gate = self.trial.gates, OpenGate(job.id, GATES[topic], self.instance)
         gates.append(gate)
         try:
             await gate.opened.wait()

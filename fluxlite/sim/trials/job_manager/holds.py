@@ -10,7 +10,14 @@ from fluxlite.formats.jobid import f58
 from fluxlite.messages.exec import Outcome
 from fluxlite.messages.jobs import Allocations, Quiesce
 from fluxlite.sim.trials.job_manager.base import Impossible, JobManagerTrial
-from fluxlite.sim.trials.job_manager.held_job import EPILOG_TOPICS, PROLOG_TOPICS, HeldJob, OpenHold, Presence
+from fluxlite.sim.trials.job_manager.held_job import (
+    EPILOG_TOPICS,
+    PROLOG_TOPICS,
+    HeldJob,
+    OpenHold,
+    Presence,
+    RankEnd,
+)
 from fluxlite.sim.trials.job_manager.holder import GATES, NAME, Holder, Kind, OpenGate, Planned
 from fluxlite.sim.trials.job_manager.leader import NODES
 from fluxlite.sim.trials.trial import move
@@ -21,7 +28,13 @@ TOPICS: dict[Kind, tuple[str, ...]] = {
     "prolog": PROLOG_TOPICS,
     "epilog": EPILOG_TOPICS,
 }
-FAILURES = Outcome(1 << 8), Outcome(0, died=True), Outcome(0, timed_out=True)
+MISHAPS: list[tuple[Outcome, RankEnd]] = [
+    (Outcome(1 << 8), "failed"),
+    (Outcome(0, died=True), "failed"),
+    (Outcome(0, timed_out=True), "failed"),
+    (Outcome(1 << 8, began=False), "stopped"),
+]
+REFUSED = Planned("dependency", "refused", "job.dependency.plain")  # Of a job that is then refused.
 UNIT = jobtap.Unit("wrong", (jobtap.Command(("true",)),))
 
 
@@ -42,7 +55,7 @@ def _gist(entry: Entry) -> tuple[object, ...]:
 class Holds(JobManagerTrial):
     moves = 70
     per_seed = 0.17
-    sliced = 0.5
+    sliced = 0.7
     plugins = (NAME,)
     has_gates = False
 
@@ -50,7 +63,10 @@ class Holds(JobManagerTrial):
         self.is_broken = False
         self._narrowed: dict[tuple[int, str], tuple[int]] = {}  # The ranks of units, during a restart.
         self.handles: dict[tuple[int, str], jobtap.Hold] = {}
+        self.takers: dict[tuple[int, str], jobtap.Instance] = {}
+        self.explainers: list[jobtap.Instance] = []
         self.gates: list[OpenGate] = []
+        self._bequeathed: list[OpenGate] = []  # A plugin that was removed finishes its own gates.
         self._jobs: dict[int, HeldJob] = {}
         self._new: HeldJob | None = None  # The one that is being submitted.
         self._raising: dict[int, str] = {}
@@ -63,7 +79,7 @@ class Holds(JobManagerTrial):
     def planned(self, job: jobtap.Job, topic: str) -> list[Planned]:
         if self._new is not None and job.id not in self._jobs:
             self._jobs[job.id], self._raising[job.id] = self._new, self._new.raises_in
-        plan = self._jobs[job.id].plan if job.id in self._jobs else []
+        plan = self._jobs[job.id].plan if job.id in self._jobs else [REFUSED]
         return [
             each._replace(ranks=self._narrowed.get((job.id, each.name), each.ranks))
             for each in plan
@@ -80,6 +96,9 @@ class Holds(JobManagerTrial):
     def _plan(self) -> list[Planned]:
         random, plan = self.random, list[Planned]()
         counts = {"dependency": [0, 0, 1], "prolog": [0, 0, 1, 1, 2], "epilog": [0, 1, 1, 2]}
+        if self.chance(0.3):  # A job whose nodes may be freed one by one.
+            plan.append(Planned("epilog", "scrub", "job.epilog", None, "finishes", last=True))
+            counts = {"dependency": [0], "prolog": [0], "epilog": [0, 1]}
         for kind, topics in TOPICS.items():
             for number in range(random.choice(counts[kind])):
                 each = Planned(kind, f"{kind}{number}", random.choice([*topics, topics[-1], topics[-1]]))
@@ -114,6 +133,17 @@ class Holds(JobManagerTrial):
         self._raising.setdefault(id, raises_in)
         for topic in "job.dependency.plain", "job.dependency.gate", "job.state.depend":
             job.call(topic, self._presence)
+        self.then(self.finish_tasks, self.end_unit, self.load_while_a_job_moves)
+
+    @move(0.7)
+    def submit_in_vain(self) -> None:
+        """The holds that a job was given go with it."""
+        self.only_if(self._presence == "loaded")
+        schemes = "plain", *["gate"] * self.has_gates, "other"
+        spec = {"dependencies": [{"scheme": each, "value": "open"} for each in schemes]}
+        self.submit(spec, refusal="unknown dependency")
+        for id, name in [key for key in self.handles if key[1] == REFUSED.name]:
+            self.expect("that a refused job's hold is open is", self.handles.pop((id, name)).open, False)
 
     def _holds(self) -> list[tuple[int, HeldJob, OpenHold]]:
         return [(id, job, hold) for id, job in self._jobs.items() for hold in job.open.values()]
@@ -140,22 +170,27 @@ class Holds(JobManagerTrial):
             self.handles[id, hold.name].finish(status, note, ranks)
             self.handles[id, hold.name].finish(1)
             job.close(hold, status, note, ranks)
+        if job.phase == "epilogs":
+            self.then(self.pass_time)
 
     @move(11)
     def end_unit(self) -> None:
         id, _, hold = self.one_of(each for each in self._holds() if each[2].running)
         processes = self.nodes.running(id, f"{hold.kind}:{NAME}:{hold.name}")
         for process in self.random.sample(processes, self.random.randint(1, len(processes))):
-            has_failed = self.chance(0.12)
-            self.nodes.end(process, self.random.choice(FAILURES) if has_failed else Outcome(0))
+            outcome, end = self.random.choice(MISHAPS) if self.chance(0.3) else (Outcome(0), "passed")
+            self.nodes.end(process, outcome)
             hold.running.remove(process.rank)
-            hold.ends[process.rank] = "failed" if has_failed else "passed"
+            hold.ends[process.rank] = end
+        if hold.running:
+            self.then(*[self.pass_time] * 4, self.finish_hold, self.restart_leader)
 
     @move(6)
     def finish_tasks(self) -> None:
         id = self.one_of(id for id, job in self._jobs.items() if job.phase == "tasks")
         self.end_tasks(id)
         self._jobs[id].finish_tasks(0, self._presence)
+        self.then(self.end_unit)
 
     @move(2)
     def cancel(self) -> None:
@@ -167,7 +202,8 @@ class Holds(JobManagerTrial):
     def pass_time(self) -> None:
         """A prolog that has failed somewhere is stopped, and nodes that have passed their epilogs go."""
         self.only_if(any(hold.ends and hold.running for _, _, hold in self._holds()))
-        self.pass_s(2)
+        self.pass_s(self.random.choice([2, 200]))
+        self.then(self.end_unit, self.finish_hold)
         for job in self._jobs.values():
             job.release_early()
             for hold in job.of("prolog"):
@@ -234,7 +270,10 @@ class Holds(JobManagerTrial):
     def load(self) -> None:
         self.only_if(self._is_plain_to_take_up() and (self._holds() or self._presence != "loaded"))
         self._forget_some()
+        bequeathed = self.gates * (self._presence == "removed")
         self.ask("jobtap.load", source=NAME)
+        self._bequeathed += bequeathed
+        self.expect("the gates that a load has cut short are", {*bequeathed} - {*self.gates}, set())
         self._take_up()
 
     @move(4)
@@ -242,9 +281,9 @@ class Holds(JobManagerTrial):
         self.only_if(self._jobs and self._presence == "loaded" and self._is_plain_to_take_up())
         self.only_if(not any(job.raises_in for job in self._jobs.values()))
         sent = self.send("jobtap.load", source=NAME)
-        for _ in range(self.random.randint(1, 4)):
+        for _ in range(self.random.randint(1, 2 * len(self._jobs))):  # It is shown each job twice.
             self.leader.broker.turn()
-        for act in self.random.sample([self.finish_tasks, self.end_unit, self.cancel, self.finish_tasks], 4):
+        for act in self.finish_tasks, *self.random.sample([self.end_unit, self.cancel], 2):
             try:
                 act()
                 break
@@ -256,9 +295,9 @@ class Holds(JobManagerTrial):
     @move(0.7)
     def load_broken(self) -> None:
         self.only_if(self._jobs)
-        self.is_broken = True
+        self.is_broken, instance = True, self.instance
         self.ask("jobtap.load", OWNER, "nothing has changed", source=NAME)
-        self.is_broken = False
+        self.is_broken, self.instance = False, instance
 
     @move(1.5)
     def remove(self) -> None:
@@ -266,6 +305,7 @@ class Holds(JobManagerTrial):
         self.ask("jobtap.remove", name=NAME)
         if self._presence == "loaded":
             self._presence = "removed"
+            self.then(self.finish_hold, self.end_unit, self.load)
         else:
             self._orphan()
 
@@ -306,6 +346,7 @@ class Holds(JobManagerTrial):
             self._presence, self.is_broken = "suspended", False
             for _, _, hold in self._holds():
                 hold.is_taken = False
+            self.then(self.remove, self.load, self.end_unit, self.shut_down_while_suspended)
         else:
             self._take_up()
 
@@ -335,11 +376,18 @@ class Holds(JobManagerTrial):
             self._compare_handles(id, job)
             if job.phase == "over":
                 del self._jobs[id]
+                self._hold_too_late(id)
             else:
                 self.expect_why(id, self._why(job))
+        is_heard = self._presence in ("loaded", "removed")
+        explainers, self.explainers = self.explainers, []
+        self.expect("the plugins that hear of jobs", explainers, [self.instance] * len(self._jobs) * is_heard)
         holds = [(id, hold) for id, _, hold in self._holds()]
         gates = [(id, hold.name) for id, hold in holds if hold.is_gate and hold.is_taken]
         self.expect("the running gates", sorted((each.job, each.name) for each in self.gates), sorted(gates))
+        for gate in self.gates:
+            if gate.instance is not self.instance and gate not in self._bequeathed:
+                self.fail(f"{gate.name} of job {f58(gate.job)} is run by a plugin that has been replaced")
         units = [(id, hold.name, rank) for id, hold in holds for rank in hold.running]
         running = [each for each in self.nodes.running() if each.key.unit]
         shown = [(each.key.job, each.key.unit.rpartition(":")[2], each.rank) for each in running]
@@ -354,6 +402,13 @@ class Holds(JobManagerTrial):
             if handle is not None and (hold is None or hold.is_taken) and job.phase != "over":
                 due = hold is not None, job.statuses.get(name)
                 self.expect(f"{name} of job {f58(id)} is", (handle.open, handle.status), due)
+                if hold is not None and self.takers[id, name] is not self.instance:
+                    self.fail(f"{name} of job {f58(id)} is left to a plugin that has been replaced")
+
+    def _hold_too_late(self, id: int) -> None:
+        if self._presence == "loaded" and self.chance(0.2):
+            late = self.view(id).hold("epilog", "late")
+            self.expect("a hold on a job that has ended", (late.open, late.status), (False, 15))
 
     def _why(self, job: HeldJob) -> str:
         if job.is_stalled(self._presence):

@@ -49,7 +49,7 @@ class Witness(jobtap.Plugin):
 
 class Loading(JobManagerTrial):
     promise = "I2"
-    moves = 18
+    moves = 15
     per_seed = 0.08
     sliced = 0.9
     plugins = by_name.NAME, NAME
@@ -67,16 +67,19 @@ class Loading(JobManagerTrial):
 
     def start(self) -> None:
         self.scheduler.is_prompt = False
+        self._submit("dependency", 16, None)
+        self._submit("", 16, {"max_running": self.random.choice([1, 2])})
+        self.look()
 
     @move(8)
     def submit_jobs(self) -> None:
         self.only_if(len(self.active) < 6)
-        spec = {"job": {"name": self.one_of(["", "", "epilog", "dependency"])}}
-        urgency, sweep = (
-            self.one_of([0, 16, 16, 31]),
-            self.one_of([None, None, None, {"max_running": 1}, {"max_running": 2}]),
-        )
-        ids = self.submit(spec, OWNER, 3 if sweep else 1, urgency=urgency, sweep=sweep)
+        name, urgency = self.one_of(["", "", "epilog", "dependency"]), self.one_of([0, 16, 16, 31])
+        self._submit(name, urgency, self.one_of([None, None, None, {"max_running": 1}]))
+        self.then(self.load_broken)
+
+    def _submit(self, name: str, urgency: int, sweep: dict[str, int] | None) -> None:
+        ids = self.submit({"job": {"name": name}}, OWNER, 3 if sweep else 1, urgency=urgency, sweep=sweep)
         self._sweep_of |= dict.fromkeys(ids if sweep else (), ids[0])
 
     @move(4)
@@ -162,8 +165,15 @@ class Loading(JobManagerTrial):
             why, is_held = self.shown("job-manager.why", id=job.id), job.state == "SCHED" and not job.urgency
             if not why.startswith("It is held." if is_held else f"It waits for the plugin {NAME}"):
                 self.fail(f"`why` of job {f58(job.id)} is '{why}' while a plugin is suspended")
+        lone = [job for job in self.in_state("DEPEND") if job.id not in self._sweep_of][:1]
+        for job in lone:
+            self.holds[job.id].finish()
+            self.leader.settle()
+            self.read()
+            self.expect("a job that a suspended plugin has yet to see is in state", job.state, "DEPEND")
         self._number = len(self.witnesses)
         self.ask("jobtap.load", source=NAME, settings={"number": str(self._number)})
+        in_line += sum(job.urgency > 0 for job in lone)
         self.expect("the number of jobs in line is", len(self.scheduler.waiting), in_line)
 
     def compare(self) -> None:

@@ -1,6 +1,7 @@
 """The modules round the job manager on the leader. They remember what they are told."""
 
 import json
+from functools import cache
 from typing import Any
 
 from fluxlite.broker.module import handles
@@ -31,6 +32,12 @@ def _allows(term: dict[str, Any], rank: int) -> bool:
     return all(_allows(each, rank) for each in terms) == (operator == "and")
 
 
+@cache
+def _allowed(constraint: str | bytes, size: int) -> tuple[int, ...]:
+    term = json.loads(constraint)
+    return tuple(rank for rank in range(size) if _allows(term, rank))
+
+
 class Scheduler:
     """Its nodes have cores without end. A job gets the lowest ranks that it allows."""
 
@@ -41,22 +48,29 @@ class Scheduler:
         self.waiting: dict[int, sched.Alloc] = {}
         self.held: dict[int, sched.Holding] = {}
         self._next_grant = 1
+        self._last_grant = 0
+
+    def restart(self) -> None:
+        """Under the same job manager, which must not have the id of a grant used again."""
+        last = self._last_grant
+        self.start()
+        self._last_grant = last
 
     def start(self) -> None:
-        self.waiting = {}
+        self.waiting, self._last_grant = {}, 0
         self.held = {each.grant: each for each in self._host.ask(sched.Holdings()) or ()}
         self._next_grant = self._host.ask(sched.NextGrant()) or 0
         self._host.send(sched.SchedulerReady())
 
     def allowed(self, shape: Shape) -> list[int]:
-        term = json.loads(shape.constraint or '{"and": []}')
-        return [rank for rank in range(self.size) if _allows(term, rank)]
+        return [*_allowed(shape.constraint or '{"and": []}', self.size)]
 
     def decide(self, request: sched.Alloc) -> sched.Grant:
         """It is for the caller to send the grant."""
         id, self._next_grant = self._next_grant, self._next_grant + 1
-        if id < 1 or id in self.held:
+        if id <= self._last_grant or id in self.held:
             raise Broken("I4", f"the scheduler is told to give out grant {id}")
+        self._last_grant = id
         now, ranks = self._host.now(), self.allowed(request.shape)[: request.shape.nnodes or 1]
         names = f"node[{idset.encode(ranks)}]" if len(ranks) > 1 else f"node{ranks[0]}"
         end = request.duration and now + request.duration

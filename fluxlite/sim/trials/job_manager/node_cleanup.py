@@ -20,6 +20,7 @@ TIMEOUT_S, KILL_TIMEOUT_S, UNKILLABLE_S = 10.0, 3.0, 60.0
 RELEASE_AFTER_S = 4.5
 FAILURES = Outcome(1 << 8), Outcome(0, died=True), Outcome(15, timed_out=True)
 ALL_RANKS = frozenset(range(NODES))
+SIMULATED = 4  # A rank that has no broker, and so runs no unit.
 
 
 class Stages(jobtap.Plugin):
@@ -48,8 +49,8 @@ class Stages(jobtap.Plugin):
 
 class Job:
     def __init__(self, id: int, ranks: set[int], unit: str) -> None:
-        self.id, self.ranks, self.unit = id, ranks, unit
-        self.awaited, self.lost = set(ranks), set[int]()
+        self.id, self.granted, self.ranks, self.unit = id, ranks, ranks - {SIMULATED}, unit
+        self.awaited, self.lost = set(self.ranks), set[int]()
         self.is_fatal = False
         self.give_up_at = inf
         self.kept: set[int] = set()  # By housekeeping, which began at `t_freed`.
@@ -81,6 +82,7 @@ class NodeCleanup(JobManagerTrial):
 
     def start(self) -> None:
         self.nodes.are_prompt = False
+        self.scheduler.size = SIMULATED + 1
 
     def may_log(self, error: str) -> bool:
         return " for job " in error and error.startswith("rank ")
@@ -125,7 +127,7 @@ class NodeCleanup(JobManagerTrial):
     def submit_job(self) -> None:
         self.only_if(len(self._jobs) < 3 and len(self._under_way()) < 2)
         ranks, has_prolog = set(self.one_of([ALL_RANKS, {1, 2}, {0, 1}])) - self.nodes.lost, self.chance(0.5)
-        self.only_if(ranks)
+        ranks |= {SIMULATED} if not ranks or self.chance(0.4) else set()
         spec = {"nodes": len(ranks), "constraints": {"ranks": [idset.encode(ranks)]}}
         spec |= {"job": {"name": "prolog" * has_prolog}, "exec": {"test": {"run_duration": 0}}}
         [id] = self.submit(spec, GUEST)
@@ -133,6 +135,7 @@ class NodeCleanup(JobManagerTrial):
         job.time_prolog(self.now)
         if not has_prolog:
             self.due(id, "release", final=True)
+        self.then(self.end_units, self.lose_node)
 
     def _processes(self) -> list[Process]:
         return [each for each in self.nodes.running() if each.rank not in self.nodes.away]
@@ -143,13 +146,26 @@ class NodeCleanup(JobManagerTrial):
         processes = [
             each for each in self._processes() if each.rank not in unclean or each.key.unit == PROLOG
         ]
-        for process in self.random.sample(processes, self.one_of(range(1, len(processes[:4]) + 1))):
+        self._end(self.random.sample(processes, self.one_of(range(1, len(processes[:4]) + 1))))
+        if self.chance(0.25):
+            self.then(self.lose_node)
+
+    @move(2)
+    def make_up_an_epilog(self) -> None:
+        """While the job's other nodes are still at theirs."""
+        owed = [each for each in self._processes() if each.rank not in {p.rank for p in self._strays()}]
+        lost = {(rank, job.id) for job in self._under_way() for rank in job.lost}
+        self._end([self.one_of(each for each in owed if (each.rank, each.key.job) in lost)])
+        self.then(self.restart_leader)
+
+    def _end(self, processes: list[Process]) -> None:
+        for process in processes:
             rank, (id, unit) = process.rank, (process.key.job, process.key.unit)
-            has_failed = unit != PROLOG and self.chance(0.25)
+            has_failed = unit != PROLOG and self.chance(0.4)
             outcome = self.random.choice(FAILURES) if has_failed else Outcome(0, stopped=bool(process.stop))
             self.nodes.end(process, outcome)
             if id in self._jobs and isinstance(process.work, jobtap.Unit):
-                due = {"FLUX_JOB_USERID": str(GUEST), "FLUX_JOB_RANKS": idset.encode(self._jobs[id].ranks)}
+                due = {"FLUX_JOB_USERID": str(GUEST), "FLUX_JOB_RANKS": idset.encode(self._jobs[id].granted)}
                 self.expect(f"{unit} has the variables", dict(process.work.environment), due)
             if unit in self._owed.get((rank, id), ()):
                 self._owed[rank, id].remove(unit)
@@ -173,10 +189,12 @@ class NodeCleanup(JobManagerTrial):
         self.nodes.lose(rank)
         for job in self._under_way():
             self._abandon(job, {rank})
+        self.then(self.come_back, self.come_back, self.end_units)
 
     @move(5)
     def come_back(self) -> None:
         self.nodes.say_hello(self.one_of(sorted(self.nodes.lost)))
+        self.then(self.make_up_an_epilog)
 
     @move(4)
     def pass_time(self) -> None:
@@ -221,7 +239,7 @@ class NodeCleanup(JobManagerTrial):
 
     @move(3)
     def drain(self) -> None:
-        ranks, reason = self.some_of(range(NODES)) or [1], self.token()
+        ranks, reason = self.some_of([*ALL_RANKS, SIMULATED]) or [1], self.token()
         self.instance.drain(ranks, reason)
         for rank in ranks:
             self._drains.setdefault(rank, set()).add(reason)
@@ -253,6 +271,7 @@ class NodeCleanup(JobManagerTrial):
             self.others.has_resource_module = False
             self.drain()
             self.set_pool_total()
+            self.then(self.undrain, self.remove_or_load_resource_module)
         else:
             if self.chance(0.5):
                 self.leader.settle()
@@ -297,6 +316,7 @@ class NodeCleanup(JobManagerTrial):
             self.expect("the scheduler expects housekeeping to end at", ends, {j.id: j.t_freed for j in jobs})
 
     def wind_up(self) -> None:
+        self.others.load_resource_module()
         for rank in sorted(self.nodes.lost):
             self.nodes.say_hello(rank)
         self.leader.settle()

@@ -1,13 +1,14 @@
 """Nodes that keep to the exec protocol, and start no process."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 from fluxlite.broker.module import handles
 from fluxlite.broker.module_context import Host
 from fluxlite.formats import idset
 from fluxlite.formats.rank_mask import NO_RANKS
 from fluxlite.formats.resource_set import ResourceSet
-from fluxlite.messages import Message
+from fluxlite.messages import Message, Remote
 from fluxlite.messages import exec as protocol
 from fluxlite.messages.broker import LinkDown, Linked, Lost, ModuleRemoved, NodeLost, Outbound
 from fluxlite.messages.exec import TASKS, Ended, Key, NodeHello, Outcome, Raised, Started, Tasks, Unit
@@ -23,12 +24,15 @@ class Process:
 
     def __init__(self, rank: int, key: Key, work: Tasks | Unit | None) -> None:
         self.rank, self.key, self.work = rank, key, work
-        self.expiration = ResourceSet.decode(work.resources).expiration if isinstance(work, Tasks) else 0.0
         self.stop: protocol.Stop | None = None  # The latest, and when it came.
         self.t_stop = 0.0
         self.signals: list[tuple[int, bool]] = []
         self.has_ended = False
         self.reports: list[Report] = []
+
+    @cached_property
+    def expiration(self) -> float:
+        return ResourceSet.decode(self.work.resources).expiration if isinstance(self.work, Tasks) else 0.0
 
 
 class Nodes:
@@ -81,7 +85,12 @@ class Nodes:
 
     def take(self, message: Message) -> None:
         """Whatever is posted on the leader."""
-        rank, message = (message.rank, message.message) if type(message) is Outbound else (0, message)
+        if type(message) is Outbound:
+            self._receive(message.rank, message.message)
+        elif isinstance(message, Remote):
+            self._receive(0, message)
+
+    def _receive(self, rank: int, message: Remote) -> None:
         if type(message) is protocol.AskHello and rank not in self.away:
             self._host.defer(lambda: self.say_hello(rank))
         elif isinstance(message, Command):

@@ -16,6 +16,7 @@ from fluxlite.messages.broker import JournalChanged
 from fluxlite.messages.jobs import Allocations
 from fluxlite.messages.reservations import Reservation
 from fluxlite.sim.eventlogs.history import History
+from fluxlite.sim.trials.job_manager import barrier
 from fluxlite.sim.trials.job_manager.base import GUEST, Impossible, JobManagerTrial
 from fluxlite.sim.trials.job_manager.leader import NODES
 from fluxlite.sim.trials.job_manager.neighbours import IN_LINE, mask
@@ -93,7 +94,9 @@ class Offers(JobManagerTrial):
         self._loaded = {"priority-default", NAME}
         self._stop_reason: str | None = None
         self._preemptible_after: float | None = None
+        self._has_barrier = False
         self.offer(NAME, SitePolicy)
+        self.offer(barrier.NAME, barrier.Barrier)
         return {}
 
     def start(self) -> None:
@@ -143,7 +146,7 @@ class Offers(JobManagerTrial):
             return f"No job is being started: {trouble}."
         if job.is_reserved and (wait_s := self.others.reservations["ours"].start - self.now) > 0:
             return f"It waits for reservation ours, which starts in {duration.encode(wait_s)}."
-        is_barred = NAME in self._loaded and job.userid in self.barred
+        is_barred = self._has_barrier or (NAME in self._loaded and job.userid in self.barred)
         return "A plugin keeps it from starting." * (is_barred or len(self._ranks(job)) < job.spec["nodes"])
 
     def _request(self, job: Job) -> tuple[object, ...] | None:
@@ -174,7 +177,10 @@ class Offers(JobManagerTrial):
         spec: dict[str, Any] = {"job": {"name": kind}, "reservation": "ours" * (kind == "ours")}
         spec |= {"nodes": choice([1, 2, 2]) if kind == "plain" else 1, "duration": choice([0, 9])}
         spec |= choice([{}, {}, {"preemptible-after": choice([0, 5])}])
-        [id] = self.submit(spec, userid, urgency=urgency)
+        if self.chance(0.1):
+            self.submit(spec | {"reservation": "none"}, userid, refusal="there is no reservation")
+        ignored = {"nodes": NODES + 1} if kind == "placed" else {}  # The plugin's resources count instead.
+        [id] = self.submit(spec | ignored, userid, urgency=urgency)
         self._jobs[id] = Job(self.jobs[id], userid, urgency, spec)
         self._prioritize(self._jobs[id])
 
@@ -228,6 +234,7 @@ class Offers(JobManagerTrial):
             self._prioritize(job)
         else:
             self._cancel(job)
+        self.then(self.grant, self.restart_something)
 
     # The plugin's word
 
@@ -257,7 +264,7 @@ class Offers(JobManagerTrial):
         userid, named = self._whom()
         self._change_word(userid)
         self.instance.reconsider(named)
-        if self.chance(0.3):  # While that is under way.
+        if self.chance(0.5):  # While that is under way.
             self.leader.broker.turn()
             self._change_word(other := OWNER + GUEST - userid)
             self.instance.reconsider(other)
@@ -299,6 +306,16 @@ class Offers(JobManagerTrial):
         for job in self._waiting():
             self._prioritize(job)
 
+    @move(1)
+    def bar_all_for_a_while(self) -> None:
+        """By a plugin that has no say in priorities."""
+        self.only_if(self.scheduler.waiting)
+        self.ask("jobtap.load", source=barrier.NAME)
+        self._has_barrier = True
+        self.look()
+        self.ask("jobtap.remove", name=barrier.NAME)
+        self._has_barrier = False
+
     def _switch_queue(self) -> None:
         self._stop_reason = "for now" if self._stop_reason is None and self.chance(0.4) else None
         self.send("queue.set", started=self._stop_reason is None, reason="for now")
@@ -327,7 +344,7 @@ class Offers(JobManagerTrial):
     @move(1.5)
     def restart_something(self) -> None:
         if self.chance(0.5):
-            self.scheduler.start()
+            self.scheduler.restart()
             return
         self.factors[self.random.choice(USERS)] = self.random.choice([1, 2, 3])
         self.restart()
@@ -384,7 +401,10 @@ class Offers(JobManagerTrial):
         request, crosses = self.scheduler.waiting.pop(job.id), self.chance(0.5)
         if crosses:
             self._cancel(job)
+        size, self.scheduler.size = self.scheduler.size, self.random.choice([0, self.scheduler.size])
         self.leader.broker.post(sched.Deny(request, "never"))
+        self.leader.settle()
+        self.scheduler.size = size
         if not crosses:
             self.due(job.id, "exception", type="alloc", note="never")
             del self._jobs[job.id]
@@ -402,6 +422,7 @@ class Offers(JobManagerTrial):
         self.others.change_cluster()
         for request in denied:
             self.leader.broker.post(sched.Deny(waiting.pop(request.job), "never"))
+        self.then(self.regain_a_node)
 
     def compare(self) -> None:
         for job in self._waiting():

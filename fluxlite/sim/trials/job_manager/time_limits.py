@@ -11,7 +11,7 @@ from fluxlite.formats.jobid import f58
 from fluxlite.messages.exec import TASKS
 from fluxlite.messages.jobs import Locate
 from fluxlite.messages.reservations import Reservation
-from fluxlite.messages.sched import Holdings
+from fluxlite.messages.sched import Grant, Holdings
 from fluxlite.sim.trials.job_manager import by_name
 from fluxlite.sim.trials.job_manager.base import DENIED, GUEST, JobManagerTrial, first_of
 from fluxlite.sim.trials.job_manager.neighbours import mask
@@ -97,21 +97,33 @@ class TimeLimits(JobManagerTrial):
         limit_s, run_s = self.one_of(LIMITS_S), self.one_of([None, None, 0, 5, 30, 90])
         ours, has_prolog = self.others.reservations.get(OWN), self.chance(0.4)
         is_reserved = ours is not None and self.now + limit_s + 3 < ours.end and self.chance(0.8)
-        spec = {"duration": limit_s, "job": {"name": "prolog" * has_prolog}, "reservation": OWN * is_reserved}
+        name = "prolog" * has_prolog + "epilog" * (len(self.active) < 4 and self.chance(0.4))
+        spec = {"duration": limit_s, "job": {"name": name}, "reservation": OWN * is_reserved}
         spec |= {} if run_s is None else {"exec": {"test": {"run_duration": run_s}}}
         [id] = self.submit(spec, GUEST)
         grant = self.scheduler.decide(self.scheduler.waiting[id])
-        is_late = self.chance(0.25) and self._next_end() >= self.now + 2 and not is_reserved
-        is_late &= not any(
-            self.now < each.start <= self.now + 2 for each in self.others.reservations.values()
-        )
-        self.pass_s(2 * is_late)  # As when the clock is stepped.
+        if self.chance(0.3) and self._next_end() > self.now + 2 and not is_reserved:
+            grant = self._delayed(grant)
         self.leader.broker.post(grant)
         job = self._jobs[id] = Job(id, limit_s, run_s, is_reserved, self.now)
         job.booked = min(job.own_end, self._deadline(job) if self._deadline(job) > self.now else inf)
         job.expiration = self._within_instance(job)
         if not has_prolog:
             self._start(job)
+        self.then(self.pass_time, self.change_limit, self.reserve_or_extend, self.move_the_instance_end)
+
+    def _delayed(self, grant: Grant) -> Grant:
+        """As when the clock is stepped. If a reservation begins meanwhile, the job asks again."""
+        if self.chance(0.3):
+            self.others.reserve(Reservation("theirs", self.now + 1, self.now + 10, mask({0})))
+        theirs = self.others.reservations.get("theirs")
+        self.pass_s(2)
+        if theirs is None or not self.now - 2 < theirs.start <= self.now:
+            return grant
+        self.leader.broker.post(grant)
+        self.leader.settle()
+        self.expect("the jobs in line are", [*self.scheduler.waiting], [grant.request.job])
+        return self.scheduler.decide(self.scheduler.waiting[grant.request.job])
 
     @move(5)
     def end_prolog(self) -> None:
@@ -153,11 +165,13 @@ class TimeLimits(JobManagerTrial):
         for job in self._jobs.values():
             if job.expiration in (inf, before) or self._instance_end < job.expiration:
                 self._revise(job)
+        self.then(self.restart_leader, self.start_job, self.move_the_instance_end, self.pass_time)
 
     @move(2)
     def reserve_for_others(self) -> None:
         start = self.now + self.one_of([0, 5, 10, 20])
         self.others.reserve(Reservation("theirs", start, start + 25, mask({0})))
+        self.then(self.change_limit, self.start_job)
 
     @move(5)
     def reserve_or_extend(self) -> None:
@@ -167,6 +181,8 @@ class TimeLimits(JobManagerTrial):
         for job in self._jobs.values():
             if job.is_reserved and old and end > old.end:
                 self._revise(job)
+        if old is None or old.end < self.now:
+            self.then(self.start_job)
 
     @move(2)
     def signal(self) -> None:
@@ -188,10 +204,11 @@ class TimeLimits(JobManagerTrial):
     @move(7)
     def pass_time(self) -> None:
         self.pass_s(min(self.one_of([0.25, 0.5, 1, 3, 3, 25]), self._next_end() - self.now))
+        self.then(self.end_prolog)
 
     @move(1.5)
     def restart_leader(self) -> None:
-        if self._instance_end < inf and self.chance(0.5):  # A new broker may be in another job.
+        if self._instance_end < inf and self.chance(0.3):  # A new broker may be in another job.
             self.leader.broker.place.attributes["broker.starttime"] = self.token()
             self._instance_end = inf
         self.restart()
@@ -222,4 +239,6 @@ class TimeLimits(JobManagerTrial):
 
     def wind_up(self) -> None:
         self.ask("job-manager.raise")
+        for hold in self.holds.values():
+            hold.finish()
         self.pass_s(60)  # Until the last reservation has ended.
