@@ -26,6 +26,8 @@ def unfinished(world: World) -> Iterator[Violation]:
     if leader is None or scheduler is None or (view := leader.ask(GetAvailability())) is None:
         yield Violation("progress", "the leader or one of its modules is not running")
         return
+    if "job-list" not in leader.modules:
+        yield Violation("progress", "job-list is not running")
     for state in "CLEANUP", "RUN":
         yield from _stranded(world, state)
     for cause, ranks in (leader.ask(WhyDown(ALL_RANKS)) or {}).items():

@@ -32,7 +32,8 @@ class Holdings(Check):
             attempt, job, booked = record.audit.grants.get(grant), holding.job, holding.resources
             if attempt is None:
                 continue
-            if attempt.held != booked.ranks and booked.ranks != attempt.held | self._in_housekeeping(job):
+            extra = booked.ranks ^ attempt.held
+            if extra and extra & (attempt.held | ~self._in_housekeeping(job)):
                 self.fail("I4", f"the scheduler is not given back what job {f58(job)} has freed", job)
             elif booked.groups != attempt.resources.only(booked.ranks).groups:
                 self.fail("I4", f"the scheduler and job {f58(job)} disagree on what it holds", job)

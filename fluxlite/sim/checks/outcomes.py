@@ -97,6 +97,12 @@ class Outcomes(Check):
         key = Key(attempt.job, attempt.number, TASKS)
         return [self.record.runs.get((key, rank)) for rank in idset.members(attempt.resources.ranks)]
 
+    def _kept_by_shells(self, attempt: Attempt) -> list[Run | None]:
+        """Among them are those that never came to spawn."""
+        key = Key(attempt.job, attempt.number, TASKS)
+        runs = [shell.run for machine in self.world.machines for shell in machine.shells.values()]
+        return [run for run in runs if run and run.key == key]
+
     def _program(self, job: int) -> Program:
         (serial,) = self.world.disk.database.execute("SELECT cc FROM jobs WHERE id = ?", (job,)).fetchone()
         return self.world.context.programs[serial]
@@ -110,8 +116,9 @@ class Outcomes(Check):
             case "timeout":
                 # The instance's clock may stand still while a shell's goes on.
                 return time >= self._soonest.get(attempt, float("inf")) - SLACK_S or any(
-                    isinstance(run, TaskProcess) and run.expires <= run.t_stop + SLACK_S < float("inf")
-                    for run in self._runs(attempt)
+                    isinstance(run, TaskProcess)
+                    and run.expires <= min(run.t_stop, self.world.clock.now) + SLACK_S
+                    for run in self._runs(attempt) + self._kept_by_shells(attempt)
                 )
             case "cancel":
                 return self._has_shut_down or attempt.job in self.record.sweeps.of_job

@@ -68,6 +68,7 @@ class Registry:
         self._change: Change | None = None
         self._queue: deque[Iterator[int]] = deque()  # Loads and removals, which are done one at a time.
         self._loading: list[LoadedPlugin] = []
+        self._reconfigured: set[str] = set()  # Those that a configuration has changed during a load by hand.
         self._configured = _plugins_of(self._config)
 
     def recover(self, held: list[int]) -> Iterator[int]:
@@ -181,6 +182,7 @@ class Registry:
 
     def _carry_out(self, change: Change) -> None:
         before, self._configured = self._configured, change.configured
+        self._reconfigured.update(change.names)
         for name in change.names:
             self._by_hand.pop(name, None)  # The later word counts.
             if name not in change.configured and name in self._dispatcher.plugins:
@@ -244,10 +246,14 @@ class Registry:
         source = loader.find(request.source, request.settings)
         plugin = self._make(source)
         self._loading.append(plugin)
+        self._reconfigured.clear()
         try:
             yield from self._introduce(plugin)
         finally:
             self._loading.remove(plugin)
+        if plugin.name in self._reconfigured:  # It has the old configuration, and the later word counts.
+            plugin.close()
+            raise Error(f"plugin {plugin.name} is not loaded, since a new configuration changed it meanwhile")
         self._remove([name for name in doomed if name != plugin.name and name in self._dispatcher.plugins])
         self._by_hand[plugin.name] = source
         self._host.save("plugins", self._by_hand)
