@@ -42,7 +42,7 @@ class Job:
 
 class Amendments(JobManagerTrial):
     promise = "lasting"
-    moves = 44
+    moves = 50
     per_seed = 0.08
     plugins = ("amender",)
     foreseen = "urgency", "memo", "jobspec-update", "plugin-data", "backup.saved", "exception"
@@ -102,10 +102,13 @@ class Amendments(JobManagerTrial):
             self.ask(f"job-manager.{topic}", OTHER_GUEST, DENIED, id=id, **body)
             self.ask(f"job-manager.{topic}", OWNER, "does not exist", id=NO_JOB, **body)
 
-    @move(8)
+    @move(6)
     def set_urgency(self) -> None:
-        (id, job), userid = self._a_job(), self.random.choice([OWNER, GUEST])
-        urgency = self.random.choice([0, 0, 16, 17, 20, job.urgency])
+        id, job = self._a_job()
+        for userid in self.random.choice([OWNER, GUEST]), GUEST:
+            self._set_urgency(id, job, userid, self.random.choice([0, 0, 16, 17, 20, job.urgency]))
+
+    def _set_urgency(self, id: int, job: Job, userid: int, urgency: int) -> None:
         refusal = first_of(
             {
                 DENIED: userid != OWNER and urgency > max(16, job.urgency),
@@ -172,13 +175,14 @@ class Amendments(JobManagerTrial):
 
     @move(5)
     def save(self) -> None:
-        (id, job), key = self._a_job(), self.random.choice(["k", "key" * 20])
-        self.only_if(job.bytes <= 2 * ROOM_BYTES)
-        self.view(id).save(key, value := self.one_of([*VALUES, job.saved.get(key)]))
-        if repr(value) != repr(job.saved.get(key)):
-            self.due(id, "plugin-data", key=key, value=value)
-            job.saved[key] = value
-            job.grow(value, key)
+        id, job = self._a_job()
+        self.only_if(job.bytes <= ROOM_BYTES)
+        for key in self.random.choices(["k", "key" * 20], k=2):
+            self.view(id).save(key, value := self.one_of([*VALUES, job.saved.get(key)]))
+            if repr(value) != repr(job.saved.get(key)):
+                self.due(id, "plugin-data", key=key, value=value)
+                job.saved[key] = value
+                job.grow(value, key)
 
     @move(2)
     def append_entry(self) -> None:
@@ -187,9 +191,10 @@ class Amendments(JobManagerTrial):
         self.due(id, "backup.saved", files=context.get("files"))
         self.leader.broker.post(RaiseException(id, "gpu", 0, "for no grant of its", 99))
 
-    @move(1)
+    @move(3)
     def make_output_wait(self) -> None:
-        self.others.output_waits = dict.fromkeys(self.some_of(self._jobs), "it is full")
+        self.only_if(self.in_state("RUN"))
+        self.others.output_waits = {} if self.others.output_waits else dict.fromkeys(self._jobs, "it is full")
 
     @move(0.7)
     def ask_while_commits_fail(self) -> None:

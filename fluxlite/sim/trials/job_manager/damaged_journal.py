@@ -55,11 +55,13 @@ class DamagedJournal:
         submitted: set[int],
         random: Random,
         say: Note,
+        *,
+        is_current: bool,
     ) -> None:
         self._database, self._jobs, self._random, self._say = database, jobs, random, say
         self._before = Snapshot(database)
         self._purged = self._before.saved.get("purged", 0)
-        self.findings = Findings(is_current=random.random() < 0.55)
+        self.findings = Findings(is_current)
         self.with_output = set(self._some_of(jobs, 0.5))
         self.unreadable = set(self._some_of(self._damage_jobs(), 0.5))  # Gone, but known to have been there.
         self._damage_the_rest()

@@ -25,16 +25,17 @@ _FAILED = (
 
 class Recoveries(JobManagerTrial):
     promise = "I9"
-    moves = 13
+    moves = 8
     per_seed = 0.07
     sliced = 0
     plugins = "dependency-after", by_name.NAME
 
     def prepare(self) -> dict[str, Any]:
         self.holds: dict[int, jobtap.Hold] = {}
+        self._is_current = self.chance(0.5)  # Whether the last recovery had the last commit.
         self._submitted: set[int] = set()
         self.offer(by_name.NAME, by_name.ByName)
-        self._batch = self.random.choice([1, 2, 100])
+        self._batch = self.random.choice([1, 2])
         self.shrink("plugins.job_manager.services.repair.BATCH_JOBS", self._batch)
         self.shrink("plugins.job_manager.store.tails.LEAST_DEPENDENCIES", 2)
         self.shrink("plugins.job_manager.store.tails.MOVES", 1)
@@ -61,7 +62,7 @@ class Recoveries(JobManagerTrial):
         self.advance_jobs()
 
     def _submit(self, spec: dict[str, Any], userid: int, copies: int, **body: Any) -> None:
-        spec |= {"job": {"name": self.one_of(["plain", "prolog", "epilog", "epilog"])}, "retry": 1}
+        spec |= {"job": {"name": self.one_of(["plain", "prolog", "epilog"])}, "retry": 1}
         ids = self.submit(spec, userid, copies, flags=["waitable"], **body)
         if ids[0] <= max(self._submitted, default=0):
             self.fail(f"the new job {f58(ids[0])} has an id that is not the highest")
@@ -109,14 +110,26 @@ class Recoveries(JobManagerTrial):
         self.leader.broker.journal.damage_blocks = True
         self.advance_jobs()
 
-    @move(10)
-    def recover(self) -> None:
-        self.only_if(len(self.jobs) > 2)
+    def play(self) -> None:
+        super().play()
+        if len(self.jobs) > 2 and self.chance(0.6):
+            self._stop_a_job()
+            self._recover()
+            self.look()
+
+    def _stop_a_job(self) -> None:
+        for job in self.some_of(self.in_state("RUN"))[:1]:
+            self.send("job-manager.requeue", id=job.id)
         self.pass_s(1)
         self.look()
+
+    def _recover(self) -> None:
+        self._is_current ^= True
         self.leader.stop()
         self.leader.broker.journal.damage_blocks = False
-        journal = DamagedJournal(self._database, self.jobs, self._submitted, self.random, self.say)
+        journal = DamagedJournal(
+            self._database, self.jobs, self._submitted, self.random, self.say, is_current=self._is_current
+        )
         self.active = {id: job for id, job in self.active.items() if id in self.jobs}
         found = Findings(journal.findings.is_current)
         broker: Broker = self.leader.broker

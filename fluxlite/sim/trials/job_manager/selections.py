@@ -44,11 +44,9 @@ class Selections(JobManagerTrial):
         for _ in range(3):
             self._submit(self.random.choice([0, 16, 16, 16]))
 
-    def _submit(self, urgency: int, copies: int = 1) -> None:
-        name, queue = (
-            self.one_of(["", "epilog", "epilog", "dependency", "dependency epilog"]),
-            self.one_of("aab"),
-        )
+    def _submit(self, urgency: int, copies: int = 1, name: str = "") -> None:
+        name = name or self.one_of(["", "epilog", "epilog", "dependency", "dependency epilog"])
+        queue = self.one_of("aab")
         ids = self.submit(
             {"queue": queue, "job": {"name": name}}, self.one_of(USERS), copies, urgency=urgency
         )
@@ -216,20 +214,21 @@ class Selections(JobManagerTrial):
         """One that is not fatal reaches a job later, and goes by the state that it had."""
         running = [job for job in self.in_state("RUN") if "epilog" in self.view(job.id).name]
         self.only_if(running and len(self.active) > 2)
+        self._submit(16, name="dependency")
         self.nodes.are_prompt = False
         for job in running[-1:] * self._has_room(running[-1], "", 1):
             self.ask("job-manager.raise", ids=[job.id], type="other")
             self.due(job.id, "exception", type="other")
         self.nodes.are_prompt = True
         self.read()
-        states, note = self.one_of([["RUN"], ["CLEANUP"], STATES]), self.token()
+        states, note = self.one_of([["RUN"], ["RUN"], ["CLEANUP"], STATES]), self.token()
         for job in self.in_state(*states):
             if self._has_room(job, "", 1):
                 self.due(job.id, "exception", severity=1, note=note)
         self.send("job-manager.raise", states=states, severity=1, note=note)
         for job in running:
             self.end_tasks(job.id)
-        for job in self.in_state("DEPEND") if states == STATES else ():
+        for job in self.in_state("DEPEND"):
             self.holds[job.id].finish()
 
     @move(3)

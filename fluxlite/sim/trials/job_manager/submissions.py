@@ -24,6 +24,7 @@ BULKY_BYTES = 500
 LONG_NAME = "n" * 1025
 GOOD_COMMANDS = "one", ["true"], ["true", ""], ["/bin/false", "x"], ["sh", "-c", "é"]
 GOOD_SYSTEMS: list[Any] = [{}, {"job": {"name": "given"}}, {"duration": 5, "bank": "own"}, {"job": {}}]
+TWO_DEPENDENCIES = {"dependencies": [{"scheme": "hold", "value": each} for each in "ab"]}
 # Each with the words of its refusal.
 COMMANDS: list[tuple[object, str]] = [
     *[(command, "") for command in GOOD_COMMANDS * 4],
@@ -38,7 +39,7 @@ OBSTACLES: list[tuple[Any, str]] = [
 ]
 SYSTEMS: list[tuple[Any, str]] = [
     *[(system, "") for system in GOOD_SYSTEMS * 3],
-    *[({"dependencies": [{"scheme": "hold", "value": each} for each in "ab"]}, "")] * 4,
+    *[(TWO_DEPENDENCIES, "")] * 4,
     *OBSTACLES,
 ]
 _STORED = "SELECT name, cc, jobspec_text, environment_text FROM job_records WHERE id = ?"
@@ -195,7 +196,11 @@ class Submissions(JobManagerTrial):
     @move(1)
     def submit_alike(self) -> None:
         """What is checked once for a request must hold for each of its jobs."""
-        self._submit([Point.of(["true"], {})] * MOST_ACTIVE, OWNER, [])
+        self._make_room(3)
+        self._submit([Point.of(["true"], TWO_DEPENDENCIES)] * 3, OWNER, [])
+        for copies in MOST_ACTIVE, 1:
+            self._submit([Point.of(["true"], {})] * copies, OWNER, [])
+            self._make_room(1)
         for system in GOOD_SYSTEMS[:2]:
             self._make_room(3)
             self.whole_checks = 0

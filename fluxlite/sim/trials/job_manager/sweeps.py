@@ -120,7 +120,7 @@ class SweepsAndJobs(JobManagerTrial):
 
     @move(3)
     def resubmit_a_sweep(self) -> None:
-        sweep = self.a_sweep()
+        sweep = self.one_of(each for each in self.sweeps.values() if any(map(_has_failed, each.latest)))
         failed = {index: jobs[-1] for index, jobs in sweep.points.items() if _has_failed(jobs[-1])}
         indices = self.some_of(list(failed)) or [self.one_of(failed)]
         replaces = [failed[index].id for index in indices]
@@ -231,6 +231,8 @@ class Sweeps(SweepsAndJobs):
         points = given or [*range(last + 1, last + 1 + size)]
         refusal = first_of({"has been cancelled": sweep.last_cancelled, "must be below": points[-1] >= 2**63})
         self._send(sweep, sweep.userid, points, refusal, indices=given, more=self.chance(0.6))
+        if max(sweep.points) == 2**63 - 1 and not (sweep.is_whole or sweep.last_cancelled):
+            self._send(sweep, sweep.userid, [0], "must be below")
 
     @move(1.5)
     def go_on_wrongly(self) -> None:
@@ -239,9 +241,7 @@ class Sweeps(SweepsAndJobs):
         self._send(sweep, OWNER + GUEST - userid, [0], DENIED)
         if sweep.is_whole:
             self._send(sweep, userid, [0], "has all its points")
-        elif last == 2**63 - 1:
-            self._send(sweep, userid, [0], "must be below")
-        else:
+        elif last < 2**63 - 1:
             self._send(sweep, userid, [0, 0], "needs an index", indices=[last + 1])
             for indices in [last, last + 1], [last + 1, last + 1]:
                 self._send(sweep, userid, indices, "must ascend", indices=indices)
@@ -281,7 +281,7 @@ class Sweeps(SweepsAndJobs):
     def _begin_unlimited(self) -> SweepRecord:
         self.only_if(len(self.active) <= MOST_ACTIVE - 4)
         spec = self.options(OWNER) | {"retry": 1}
-        [first, *_] = self.send_part(None, OWNER, spec, [0, 1, 2, 3], max_running=0)
+        [first, *_] = self.send_part(None, OWNER, spec, [0, 1, 2, 3], max_running=0, more=self.chance(0.5))
         self.look()
         return self.sweeps[first]
 
@@ -345,6 +345,9 @@ class Sweeps(SweepsAndJobs):
             if self.said(job.id, "start") or self.said(job.id, "retry"):
                 self.fail(f"job {f58(job.id)} goes on after its sweep's cancel")
         self._list_unfinished(sweep, 0)
+        self._waits.append((sweep, self.send("sweep.wait", userid, id=sweep.id)))
+        if sweep.last_cancelled:
+            self._send(sweep, sweep.userid, [0], "has been cancelled")
 
     @move(3)
     def stall_or_resume_scheduler(self) -> None:
