@@ -8,7 +8,7 @@ from fluxlite.formats.jobid import f58
 from fluxlite.sim.eventlogs.history import History
 from fluxlite.sim.trials.job_manager.base import DENIED, GUEST, NO_JOB
 from fluxlite.sim.trials.job_manager.sweep_record import SweepRecord, has_run
-from fluxlite.sim.trials.job_manager.sweeps import MOST_ACTIVE, SweepsAndJobs
+from fluxlite.sim.trials.job_manager.sweeps_and_jobs import MOST_ACTIVE, SweepsAndJobs
 from fluxlite.sim.trials.trial import move
 
 AWAITED = {

@@ -16,6 +16,10 @@ def result_of(job: History) -> str:
     return job.attempts[-1].result if job.state == "INACTIVE" else ""
 
 
+def has_failed(job: History) -> bool:
+    return result_of(job) not in ("", "COMPLETED")
+
+
 class SweepRecord:
     def __init__(self, id: int, userid: int, name: str, limit: int, now: float) -> None:
         self.id, self.userid, self.name, self.limit, self.t_submit = id, userid, name, limit, now
