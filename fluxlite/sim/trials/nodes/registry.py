@@ -10,6 +10,7 @@ from fluxlite.sim.trials.plugins.alloc_check import AllocCheckTrial
 from fluxlite.sim.trials.plugins.limits import LimitsTrial
 from fluxlite.sim.trials.plugins.notify import NotifyTrial
 from fluxlite.sim.trials.plugins.orders import WaitingOrders
+from fluxlite.sim.trials.plugins.pacing import PacingTrial
 from fluxlite.sim.trials.plugins.perilog import PerilogTrial
 from fluxlite.sim.trials.plugins.priorities import FactorsTrial, FairShareTrial
 from fluxlite.sim.trials.trial import Trial
@@ -24,6 +25,7 @@ NODES: tuple[type[Trial], ...] = (
     ShellUnits,
     AllocCheckTrial,
     LimitsTrial,
+    PacingTrial,
     NotifyTrial,
     WaitingOrders,
     PerilogTrial,

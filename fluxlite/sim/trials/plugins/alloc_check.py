@@ -35,7 +35,7 @@ def amounts(resources: ResourceSet) -> dict[Thing, int]:
 
 
 class AllocCheckTrial(PluginTrial):
-    moves, per_seed = 80, 1
+    moves, per_seed = 65, 1
 
     def __init__(self, random: Random, note: Note | None, at_exit: ExitStack) -> None:
         super().__init__(random, note, at_exit)

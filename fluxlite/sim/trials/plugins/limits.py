@@ -102,15 +102,16 @@ class LimitsTrial(PluginTrial):
         """The job manager asks again about each job that the plugin names."""
         while self.slices or self.effects:
             super().settle()
-            if self.effects and (job := self.job(self.effects.pop(0)[1])) is not None:
+            if self.effects and (job := self.job(self.effects.pop(0)[1])) is not None and not job.held:
                 was_offered = job.is_offered
                 self._ask(job)
-                expect("I8", f"job {job.id} is asked about in vain", job.is_offered == was_offered, False)
-                self._let_go += [job] * job.is_offered
+                if not self._has_raced:
+                    expect("I8", f"job {job.id} is asked about in vain", job.is_offered == was_offered, False)
+                    self._let_go += [job] * job.is_offered
 
     def play(self) -> None:
         self._let_go: list[LimitedJob] = []
-        self._was_slow = False
+        self._was_slow = self._has_raced = False
         super().play()
         waiting = [job for job in self.active.values() if not job.held]
         for job in waiting:
@@ -240,6 +241,22 @@ class LimitsTrial(PluginTrial):
         }
         if not self.bank:
             expect("shown", "what is in use", self.call("plugin.query"), {"in_use": due})
+
+    @move(0.5)
+    def learn_of_running_job(self) -> None:
+        """A load goes in slices, so the scheduler may have jobs for which there is no room after all."""
+        if len(self.running_jobs()) < 4:
+            held = ResourceSet((Group(Ranks(1), self.random.choice([0b1, 0b111])),))
+            job = self.add_job(LimitedJob, userid=self.random.choice(USERS), state="RUN", R=held, held=held)
+            self.call("job.new", job)
+
+    @move(1)
+    def free_and_start(self) -> None:
+        """The room is taken again before the job manager has asked about the jobs that were let go."""
+        if job := self.some_job("RUN"):
+            self._has_raced = True
+            self._end(job)
+            self.start()
 
     @move(2.5)
     def change(self) -> None:

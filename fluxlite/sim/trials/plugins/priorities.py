@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from random import Random
 from types import SimpleNamespace
+from unittest.mock import patch
 
 from fluxlite.config.banks import Priority
 from fluxlite.config.table import Seconds
@@ -42,9 +43,15 @@ class FairShareTrial(PluginTrial):
     def __init__(self, random: Random, note: Note | None, at_exit: ExitStack) -> None:
         super().__init__(random, note, at_exit)
         self.shrink("plugins.jobtap.fair_share.ENTRIES_PER_S", ENTRIES_PER_S)
+        at_exit.enter_context(patch("fluxlite.plugins.jobtap.users.pwd", self))
+        self._directory = {"root": SimpleNamespace(pw_uid=0)}
         self.users = [User(id) for id in SHARES]
         self._look_at = math.inf  # When usage is next reviewed.
         self.reload()
+
+    def getpwnam(self, name: str) -> object:
+        """The directory answers once, and is down from then on."""
+        return self._directory.pop(name)
 
     def reprioritize(self, userid: int) -> None:
         self.effects.append(("reprioritize", userid))
@@ -136,7 +143,7 @@ class FairShareTrial(PluginTrial):
         wrong: list[dict[str, object]] = [
             {name: value} for name in ("half_life", "interval") for value in (0.5, math.inf)
         ]
-        wrong += [{"shares": {"root": 1, "0": 2}}, {"shares": {"\0": 1}}]
+        wrong += [{"shares": {"root": 1, "0": 2}}, {"shares": {"nobody": 1}}]
         for each in wrong:
             expect("lasting", f"{each} is refused", bool(self.refusal(self.load, FairShare, **each)), True)
 
