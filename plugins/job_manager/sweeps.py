@@ -106,6 +106,8 @@ class SweepTable:
             self._store.save_counts(sweep)
             if sweep.running == sweep.active:
                 self._review_soon(sweep)
+        else:
+            sweep.start_told = False  # It waits again, and a job may now come that waits for the start.
 
     # A sweep that takes several requests does not end between them
 

@@ -30,6 +30,7 @@ class FirstInLine(Check):
         self._sampler = Sampler()
         self._looked_at: object = None
         self._looks = 0
+        self._preempted: set[int] = set()  # Grants.
         self._changed_at = 0.0  # When what is free last did.
 
     def capacity(self) -> Capacity | None:
@@ -60,6 +61,7 @@ class FirstInLine(Check):
 
     def posted(self, rank: int, message: Any) -> None:
         if isinstance(message, Preempt):
+            self._preempted = {message.grant} | self._preempted & {each.grant for each in self.holdings()}
             self._check_victims(message.preemptor)
             return
         self._changed_at = self.world.clock.now
@@ -164,7 +166,9 @@ class FirstInLine(Check):
             return False
         if self.world.clock.now < self._changed_at + SEARCH_S:
             return False
-        holdings, leaving = self.holdings(), self._are_being_stopped()
+        holdings = self.holdings()
+        # A victim that was already being stopped for another cause has no entry for it.
+        leaving = self._are_being_stopped() | self._preempted & {each.grant for each in holdings}
         staying = [each.resources for each in holdings if each.grant not in leaving]
         if leaving and capacity.fits(head, staying, None):
             return False  # The victims of another job will leave it enough.
@@ -191,7 +195,8 @@ class FirstInLine(Check):
         self._looks += 1
         if not capacity.view.is_simple and not self._looks % ESTIMATE_EVERY:
             due = capacity.earliest(head, self.releases())
-            if (shown := (leader.ask(Estimates()) or {}).get(head.job, inf)) != due:
+            shown = (leader.ask(Estimates()) or {}).get(head.job, inf)
+            if shown != due and not leader.slices:  # Or else it has more jobs to set aside first.
                 self.fail("shown", f"job {f58(head.job)} can start at {due}, not at {shown}", head.job)
 
 

@@ -36,13 +36,15 @@ class Preemptions(Check):
         self._waiting: set[int] = set()
         self._owed: set[int] = set()  # Jobs that have preempted, for which nothing has changed since.
         self._victims: set[int] = set()  # Their grants.
+        self._excused: set[int] = set()  # Something changed while their victims were still being told.
         self._config: object = None
         self._policy_s = 0.0  # The policy's `after`, when the scheduler had last caught up.
 
     def posted(self, rank: int, message: object) -> None:
         if isinstance(message, Preempt):
             self._victims.add(message.grant)
-            self._owed |= self._waiting & {message.preemptor}
+            if message.preemptor not in self._excused:
+                self._owed |= self._waiting & {message.preemptor}
         elif isinstance(message, Alloc):
             self._waiting.add(message.job)
             self._owed.discard(message.job)
@@ -51,6 +53,7 @@ class Preemptions(Check):
             self._waiting.discard(job)
             self._owed.discard(job)
         else:
+            self._excused |= self._owed
             self._owed.clear()
 
     def committed(self, news: list[tuple[Attempt, Entry]], saved: list[Saved]) -> None:
@@ -74,6 +77,7 @@ class Preemptions(Check):
         scheduler = self.record.scheduler()
         if not leader.slices:
             self._policy_s = _policy_s(leader)
+            self._excused.clear()
         if scheduler is None or scheduler.reserved or self._config is not leader.config:
             self._config = leader.config
             self._owed.clear()

@@ -290,6 +290,8 @@ class Sweeps(SweepsAndJobs):
     def _compare_heard(self, sweep: SweepRecord) -> None:
         name = f"sweep {f58(sweep.id)}"
         ends = [(each.unsuccessful_runs, each.excepted_runs) for each in self.ends.pop(sweep.id, ())]
+        if any(self.said(job.id, "retry") or self.said(job.id, "requeue") for job in sweep.latest):
+            sweep.is_start_told, sweep.may_tell_start = False, True
         self._take_starts(sweep)
         if not (sweep.is_start_told or sweep.pending or sweep.open_until):
             self.fail(f"no plugin hears that {name} has started")
