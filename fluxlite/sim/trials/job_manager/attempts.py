@@ -270,7 +270,7 @@ class Attempts(JobManagerTrial):
         unstarted = [each for each in self._processes() if not each.reports]
         for process in self._some(unstarted, 0.85):
             self.nodes.report(process, Started(process.rank, process.key))
-        self.then(self.requeue, self.preempt, self.forget_tasks, self.end_some_tasks, self.reboot)
+        self.then(self.requeue, self.preempt, self.forget_tasks, self.end_some_tasks, self.lose_node)
 
     @move(9)
     def end_some_tasks(self) -> None:
@@ -307,7 +307,7 @@ class Attempts(JobManagerTrial):
     def leave(self) -> None:
         self.nodes.leave(self.one_of({*range(NODES)} - self.nodes.away))
 
-    @move(2)
+    @move(1)
     def lose_node(self) -> None:
         rank, is_restart = self.one_of({*range(1, NODES)} - self.nodes.lost), self.chance(0.25)
         if is_restart:
@@ -317,6 +317,7 @@ class Attempts(JobManagerTrial):
         if is_restart:
             self.leader.settle()
             self.leader.start()
+        self.then(self.end_some_tasks, self.come_back)
 
     @move(7)
     def come_back(self) -> None:

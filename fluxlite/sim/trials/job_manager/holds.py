@@ -1,5 +1,6 @@
 """Holds, gates and units, under a plugin that fails, forgets, and is replaced, removed and suspended."""
 
+from collections.abc import Callable
 from typing import Any
 
 from fluxlite import jobtap
@@ -11,6 +12,7 @@ from fluxlite.messages.exec import Outcome
 from fluxlite.messages.jobs import Allocations, Quiesce
 from fluxlite.sim.trials.job_manager.base import Impossible, JobManagerTrial
 from fluxlite.sim.trials.job_manager.held_job import (
+    CANCELLED,
     EPILOG_TOPICS,
     PROLOG_TOPICS,
     HeldJob,
@@ -54,7 +56,7 @@ def _gist(entry: Entry) -> tuple[object, ...]:
 
 class Holds(JobManagerTrial):
     moves = 70
-    per_seed = 0.17
+    per_seed = 0.18
     sliced = 0.7
     plugins = (NAME,)
     has_gates = False
@@ -133,7 +135,9 @@ class Holds(JobManagerTrial):
         self._raising.setdefault(id, raises_in)
         for topic in "job.dependency.plain", "job.dependency.gate", "job.state.depend":
             job.call(topic, self._presence)
-        self.then(self.finish_tasks, self.end_unit, self.load_while_a_job_moves)
+        self.then(
+            *[self.finish_tasks, self.end_unit] * 2, self.load_while_a_job_moves, self.suspend_as_tasks_run
+        )
 
     @move(0.7)
     def submit_in_vain(self) -> None:
@@ -190,7 +194,10 @@ class Holds(JobManagerTrial):
         id = self.one_of(id for id, job in self._jobs.items() if job.phase == "tasks")
         self.end_tasks(id)
         self._jobs[id].finish_tasks(0, self._presence)
-        self.then(self.end_unit)
+        if self._presence == "suspended":
+            self.then(self.load, self.restart_leader, self.remove)
+        else:
+            self.then(self.end_unit)
 
     @move(2)
     def cancel(self) -> None:
@@ -210,31 +217,32 @@ class Holds(JobManagerTrial):
                 if hold.is_taken and hold.ranks("failed"):
                     hold.stop()
 
-    @move(1.5)
-    def misuse(self) -> None:
-        """None of this may change anything."""
-        id, _, hold = self.one_of(each for each in self._holds() if each[2].is_taken and not each[2].is_gate)
-        handle = self.handles[id, hold.name]
-        misuses: list[Any] = [lambda status=status: handle.finish(status) for status in (-1, 2**31, 1.0)]
+    # What the plugin may not do
+
+    def _expect_refusal(self, misuse: Callable[..., object], *arguments: object) -> None:
+        try:
+            misuse(*arguments)
+        except Error:
+            return
+        self.fail(f"{misuse.__name__}{arguments} is not refused")
+
+    def _misuse(self, handle: jobtap.Hold, hold: OpenHold) -> None:
+        self._expect_refusal(handle.finish, self.random.choice([-1, 2**31, 1.0]))
         if hold.kind == "dependency" or (hold.planned.unit and hold.is_reported):
-            misuses.append(lambda: handle.run(UNIT, print))
-        for other in self._jobs if self._presence == "loaded" else ():
-            view, phase = self.view(other), self._jobs[other].phase
-            on_time = {"waiting": "dependency", "prologs": "prolog", "tasks": ""}.get(phase, "epilog")
-            for kind in TOPICS:
-                if kind != on_time and not self._jobs[other].fatals:
-                    misuses.append(lambda view=view, kind=kind: view.hold(kind, "wrong"))
-                elif kind != on_time:
-                    late = view.hold(kind, "late")
-                    late.run(UNIT, print) if kind != "dependency" else late.finish()
-                    due = False, 15, kind != "epilog"
-                    self.expect("a hold that comes too late", (late.open, late.status, late.cancelled), due)
-        for number, misuse in enumerate(misuses):
-            try:
-                misuse()
-            except Error:
+            self._expect_refusal(handle.run, UNIT, print)
+
+    def _hold_out_of_turn(self, id: int, job: HeldJob) -> None:
+        """That is a mistake, unless the job has failed or ended, which a plugin cannot foresee."""
+        on_time = {"waiting": "dependency", "prologs": "prolog", "ending": "epilog", "epilogs": "epilog"}
+        view = self.view(id)
+        for kind in [each for each in TOPICS if each != on_time.get(job.phase)]:
+            if not job.fatals and job.phase != "over":
+                self._expect_refusal(view.hold, kind, "wrong")
                 continue
-            self.fail(f"misuse {number} of {hold.name} of job {f58(id)} is not refused")
+            late = view.hold(kind, "late")
+            late.run(UNIT, print) if kind != "dependency" else late.finish()
+            found = late.open, late.status, late.cancelled
+            self.expect("a hold that comes too late", found, (False, CANCELLED, True))
 
     # What happens to the plugin
 
@@ -305,7 +313,7 @@ class Holds(JobManagerTrial):
         self.ask("jobtap.remove", name=NAME)
         if self._presence == "loaded":
             self._presence = "removed"
-            self.then(self.finish_hold, self.end_unit, self.load)
+            self.then(self.finish_hold, self.finish_tasks, self.cancel, self.load)
         else:
             self._orphan()
 
@@ -320,12 +328,21 @@ class Holds(JobManagerTrial):
             if hold.kind != "dependency":
                 job.abandon(hold)
 
-    @move(3.5)
+    @move(2)
     def restart_leader(self) -> None:
-        is_loaded = self._presence in ("loaded", "suspended")
         self.only_if(self._holds() or self._presence != "loaded")
+        self._restart(fails=self.chance(0.2))
+
+    @move(2)
+    def suspend_as_tasks_run(self) -> None:
+        self.only_if(self._presence == "loaded" and any(job.phase == "tasks" for job in self._jobs.values()))
+        self._restart(fails=True)
+        self.then(self.finish_tasks, self.finish_tasks, self.shut_down_while_suspended)
+
+    def _restart(self, fails: bool) -> None:
+        is_loaded = self._presence in ("loaded", "suspended")
         self.only_if(self._is_plain_to_take_up() if is_loaded else self._can_orphan())
-        self.is_broken = is_loaded and bool(self._jobs) and self.chance(0.3)
+        self.is_broken = is_loaded and bool(self._jobs) and fails
         if is_loaded and not self.is_broken:
             self._forget_some()
         self.say(f"the leader restarts{', and the plugin fails' * self.is_broken}")
@@ -374,9 +391,10 @@ class Holds(JobManagerTrial):
             self.expect(f"job {f58(id)} has", sorted(map(_gist, news)), sorted(job.entries))
             job.entries = []
             self._compare_handles(id, job)
+            if self._presence == "loaded" and self.chance(0.1):
+                self._hold_out_of_turn(id, job)
             if job.phase == "over":
                 del self._jobs[id]
-                self._hold_too_late(id)
             else:
                 self.expect_why(id, self._why(job))
         is_heard = self._presence in ("loaded", "removed")
@@ -404,11 +422,8 @@ class Holds(JobManagerTrial):
                 self.expect(f"{name} of job {f58(id)} is", (handle.open, handle.status), due)
                 if hold is not None and self.takers[id, name] is not self.instance:
                     self.fail(f"{name} of job {f58(id)} is left to a plugin that has been replaced")
-
-    def _hold_too_late(self, id: int) -> None:
-        if self._presence == "loaded" and self.chance(0.2):
-            late = self.view(id).hold("epilog", "late")
-            self.expect("a hold on a job that has ended", (late.open, late.status), (False, 15))
+                if hold is not None and self.chance(0.3):
+                    self._misuse(handle, hold)
 
     def _why(self, job: HeldJob) -> str:
         if job.is_stalled(self._presence):

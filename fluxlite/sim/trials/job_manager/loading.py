@@ -68,7 +68,7 @@ class Loading(JobManagerTrial):
     def start(self) -> None:
         self.scheduler.is_prompt = False
         self._submit("dependency", 16, None)
-        self._submit("", 16, {"max_running": self.random.choice([1, 2])})
+        self._submit("", 16, {"max_running": self.random.choice([1, 2, 2])})
         self.look()
 
     @move(8)

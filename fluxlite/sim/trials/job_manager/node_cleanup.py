@@ -1,9 +1,9 @@
-"""What nodes still owe for a job: units that were cut off or will not die, housekeeping, and drains."""
+"""What nodes still owe for a job: units that were cut off or will not die, and housekeeping."""
 
 from collections.abc import Mapping
 from functools import partial
 from math import inf
-from typing import Any, ClassVar
+from typing import Any
 
 from fluxlite import jobtap
 from fluxlite.formats import idset
@@ -24,11 +24,6 @@ SIMULATED = 4  # A rank that has no broker, and so runs no unit.
 
 
 class Stages(jobtap.Plugin):
-    trial: ClassVar["NodeCleanup"]
-
-    def __init__(self) -> None:
-        self.trial.instance = self.instance
-
     @jobtap.on("job.prolog")
     def prolog(self, job: jobtap.Job) -> None:
         if job.name == "prolog":
@@ -63,22 +58,18 @@ class Job:
 
 
 class NodeCleanup(JobManagerTrial):
-    moves = 70
-    per_seed = 0.11
+    moves = 56
+    per_seed = 0.13
     plugins = ("stages",)
     foreseen = "release", "free", "prolog-finish"
 
     def prepare(self) -> dict[str, Any]:
         self._jobs: dict[int, Job] = {}
         self._owed: dict[tuple[int, int], list[str]] = {}  # By rank and job: the units, in order.
-        self._drains: dict[int, set[str]] = {}  # Any of these may be the reason.
-        self._totals: dict[str, int | None] = {}
+        self._drains: dict[int, set[str]] = {}  # Those of this move. Any of these may be the reason.
         self.offer("stages", Stages)
         housekeeping = {"command": ["true"], "release-after": RELEASE_AFTER_S}
-        return {
-            "job-manager": {"housekeeping": housekeeping},
-            "pools": {"a": {"total": 1}, "b": {"total": 1}},
-        }
+        return {"job-manager": {"housekeeping": housekeeping}}
 
     def start(self) -> None:
         self.nodes.are_prompt = False
@@ -135,7 +126,7 @@ class NodeCleanup(JobManagerTrial):
         job.time_prolog(self.now)
         if not has_prolog:
             self.due(id, "release", final=True)
-        self.then(self.end_units, self.lose_node)
+        self.then(self.end_units, self.end_units, self.pass_time if has_prolog else self.lose_node)
 
     def _processes(self) -> list[Process]:
         return [each for each in self.nodes.running() if each.rank not in self.nodes.away]
@@ -147,8 +138,12 @@ class NodeCleanup(JobManagerTrial):
             each for each in self._processes() if each.rank not in unclean or each.key.unit == PROLOG
         ]
         self._end(self.random.sample(processes, self.one_of(range(1, len(processes[:4]) + 1))))
-        if self.chance(0.25):
+        if self._done_early() and self.chance(0.5):
             self.then(self.lose_node)
+
+    def _done_early(self) -> list[int]:
+        """The ranks that have ended a unit which a job still waits for."""
+        return [rank for job in self._under_way() for rank in sorted(job.ranks - job.lost - job.awaited)]
 
     @move(2)
     def make_up_an_epilog(self) -> None:
@@ -183,9 +178,11 @@ class NodeCleanup(JobManagerTrial):
         self.ask("job-manager.raise", ids=[job.id])
         self._fail(job)
 
-    @move(3)
+    @move(2)
     def lose_node(self) -> None:
-        rank = self.one_of(sorted(ALL_RANKS - {0} - self.nodes.lost))
+        rank = self.one_of(
+            each for each in [1, 2, *self._done_early() * 3] if each not in {0, *self.nodes.lost}
+        )
         self.nodes.lose(rank)
         for job in self._under_way():
             self._abandon(job, {rank})
@@ -200,7 +197,7 @@ class NodeCleanup(JobManagerTrial):
     def pass_time(self) -> None:
         self.only_if(self._jobs)
         first = min(job.give_up_at for job in self._jobs.values())
-        self.pass_s(min(self.random.choice([2, 4, 100]), first - self.now))
+        self.pass_s(min(self.random.choice([2, 4, 100, 100]), first - self.now))
         for job in self._jobs.values():
             if job.give_up_at == self.now:
                 self._abandon(job, job.awaited)
@@ -235,49 +232,6 @@ class NodeCleanup(JobManagerTrial):
             self.expect(f"rank {each.rank} signals {each.key} with", each.signals, [(2, False)] * is_hit)
             each.signals.clear()
 
-    # What is owed to the resource module
-
-    @move(3)
-    def drain(self) -> None:
-        ranks, reason = self.some_of([*ALL_RANKS, SIMULATED]) or [1], self.token()
-        self.instance.drain(ranks, reason)
-        for rank in ranks:
-            self._drains.setdefault(rank, set()).add(reason)
-
-    @move(3)
-    def undrain(self) -> None:
-        """The owner's goes straight to the resource module. A plugin's is lost, if that is away."""
-        ranks = {self.one_of(self._drains), self.random.randrange(NODES)}
-        if self.others.has_resource_module and self.chance(0.5):
-            self.others.drains = {rank: why for rank, why in self.others.drains.items() if rank not in ranks}
-        else:
-            self.instance.undrain(ranks)
-        for rank in ranks:
-            if self.others.has_resource_module or rank not in self.others.drains:
-                self._drains.pop(rank, None)
-
-    @move(2.5)
-    def set_pool_total(self) -> None:
-        name, total = self.random.choice("ab"), self.random.randrange(100)
-        if self.others.has_resource_module and self.chance(0.4):
-            self.others.pool_totals[name] = total
-        else:
-            self.instance.set_pool_total(name, total)
-        self._totals[name] = total
-
-    @move(3)
-    def remove_or_load_resource_module(self) -> None:
-        if self.others.has_resource_module:
-            self.others.has_resource_module = False
-            self.drain()
-            self.set_pool_total()
-            self.then(self.undrain, self.remove_or_load_resource_module)
-        else:
-            if self.chance(0.5):
-                self.leader.settle()
-                self.restart_leader()
-            self.others.load_resource_module()
-
     def _strays(self) -> list[Process]:
         wanted = {(rank, job.id) for job in self._jobs.values() for rank in job.awaited if job.unit == PROLOG}
         return [p for p in self._processes() if p.key.unit == PROLOG and (p.rank, p.key.job) not in wanted]
@@ -298,11 +252,10 @@ class NodeCleanup(JobManagerTrial):
         unclean = unclean.union(*(job.lost for job in self._under_way()))
         self.expect("the ready ranks are", self.nodes.ready, ALL_RANKS - unclean)
         self._compare_housekeeping([job for job in self._jobs.values() if job.kept])
-        if self.others.has_resource_module:
-            drains = self.others.drains
-            if drains.keys() != self._drains.keys() or any(drains[r] not in self._drains[r] for r in drains):
-                self.fail(f"the drains are {drains}, and not {self._drains}")
-            self.expect("the totals of pools are", self.others.pool_totals, self._totals)
+        drains = self.others.drains
+        if drains.keys() != self._drains.keys() or any(drains[r] not in self._drains[r] for r in drains):
+            self.fail(f"the drains are {drains}, and not {self._drains}")
+        self._drains, self.others.drains = {}, {}
 
     def _compare_housekeeping(self, jobs: list[Job]) -> None:
         listed = self.shown("housekeeping.list", GUEST)
@@ -316,7 +269,6 @@ class NodeCleanup(JobManagerTrial):
             self.expect("the scheduler expects housekeeping to end at", ends, {j.id: j.t_freed for j in jobs})
 
     def wind_up(self) -> None:
-        self.others.load_resource_module()
         for rank in sorted(self.nodes.lost):
             self.nodes.say_hello(rank)
         self.leader.settle()

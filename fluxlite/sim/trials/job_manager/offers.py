@@ -44,6 +44,8 @@ class SitePolicy(jobtap.Plugin):
     @jobtap.on("job.priority.get")
     def priority(self, job: jobtap.Job) -> int:
         self.trial.asked.add(job.userid)
+        if self.trial.loops:
+            self.instance.reprioritize()
         return job.urgency * self.trial.factors[job.userid]
 
     @jobtap.on("job.admit")
@@ -78,7 +80,7 @@ class Job:
 
 class Offers(JobManagerTrial):
     promise = "order"
-    moves = 80
+    moves = 74
     per_seed = 0.16
     sliced = 0.5
     plugins = "updates", NAME
@@ -95,6 +97,7 @@ class Offers(JobManagerTrial):
         self._stop_reason: str | None = None
         self._preemptible_after: float | None = None
         self._has_barrier = False
+        self.loops = False  # Whenever it is asked for a priority, it has all of them asked for again.
         self.offer(NAME, SitePolicy)
         self.offer(barrier.NAME, barrier.Barrier)
         return {}
@@ -249,9 +252,27 @@ class Offers(JobManagerTrial):
         userid, named = self._whom()
         self.factors[userid] = self.random.choice([0, 1, 2, 3, 4])
         self.instance.reprioritize(named)
+        if self.chance(0.4) and not any(job.is_placed for job in self._waiting()):  # While that is under way.
+            self.leader.broker.turn()
+            self.factors[userid] += 1
+            self.instance.reprioritize(userid)
         for job in self._waiting():
             self._prioritize(job)
         self._rest(named)
+
+    @move(0.4)
+    def loop_for_a_while(self) -> None:
+        """The job manager comes to rest all the same, and takes up later what it has put off."""
+        userid, _ = self._whom()
+        self.only_if(not any(job.is_placed for job in self._waiting()))  # It might start at any time.
+        self.loops = True
+        self.instance.reprioritize()
+        self.leader.settle()
+        self.loops, self.factors[userid] = False, self.random.choice([1, 2, 3])
+        self.instance.reprioritize()
+        self.pass_s(1.25)
+        for job in self._waiting():
+            self._prioritize(job)
 
     def _change_word(self, userid: int) -> None:
         if self.chance(0.3) or userid in self.barred:

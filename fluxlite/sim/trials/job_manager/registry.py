@@ -7,9 +7,11 @@ from fluxlite.sim.trials.job_manager.holds import Gates, Holds
 from fluxlite.sim.trials.job_manager.loading import Loading
 from fluxlite.sim.trials.job_manager.node_cleanup import NodeCleanup
 from fluxlite.sim.trials.job_manager.offers import Offers
+from fluxlite.sim.trials.job_manager.places import Places
 from fluxlite.sim.trials.job_manager.plugin_calls import PluginCalls
 from fluxlite.sim.trials.job_manager.queues import Queues
 from fluxlite.sim.trials.job_manager.recoveries import Recoveries
+from fluxlite.sim.trials.job_manager.resource_away import ResourceAway
 from fluxlite.sim.trials.job_manager.selections import Selections
 from fluxlite.sim.trials.job_manager.singletons import SingletonsAndTimes
 from fluxlite.sim.trials.job_manager.submissions import Submissions
@@ -21,7 +23,9 @@ JOB_MANAGER: tuple[type[Trial], ...] = (
     Attempts,
     TimeLimits,
     NodeCleanup,
+    ResourceAway,
     Offers,
+    Places,
     Queues,
     Selections,
     Amendments,
