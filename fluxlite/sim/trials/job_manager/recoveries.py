@@ -25,7 +25,7 @@ _FAILED = (
 
 class Recoveries(JobManagerTrial):
     promise = "I9"
-    moves = 8
+    moves = 7
     per_seed = 0.07
     sliced = 0
     plugins = "dependency-after", by_name.NAME
@@ -61,12 +61,13 @@ class Recoveries(JobManagerTrial):
         self._submit({"dependencies": dependencies}, OWNER, self.random.choice([1, 2]))
         self.advance_jobs()
 
-    def _submit(self, spec: dict[str, Any], userid: int, copies: int, **body: Any) -> None:
-        spec |= {"job": {"name": self.one_of(["plain", "prolog", "epilog"])}, "retry": 1}
+    def _submit(self, spec: dict[str, Any], userid: int, copies: int, **body: Any) -> list[int]:
+        spec |= {"job": {"name": self.one_of(["plain", "prolog", "prolog", "epilog"])}, "retry": 1}
         ids = self.submit(spec, userid, copies, flags=["waitable"], **body)
         if ids[0] <= max(self._submitted, default=0):
             self.fail(f"the new job {f58(ids[0])} has an id that is not the highest")
         self._submitted.update(ids)
+        return ids
 
     @move(7)
     def advance_jobs(self) -> None:
@@ -113,15 +114,20 @@ class Recoveries(JobManagerTrial):
     def play(self) -> None:
         super().play()
         if len(self.jobs) > 2 and self.chance(0.6):
-            self._stop_a_job()
+            if self._is_current:
+                self._start_a_job()
+            self.pass_s(1)
+            self.look()
             self._recover()
             self.look()
 
-    def _stop_a_job(self) -> None:
-        for job in self.some_of(self.in_state("RUN"))[:1]:
-            self.send("job-manager.requeue", id=job.id)
-        self.pass_s(1)
-        self.look()
+    def _start_a_job(self) -> None:
+        """A recovery that lacks the last commit has most to decide about those that hold resources."""
+        [id] = self._submit({}, OWNER, 1)
+        self.leader.broker.post(self.scheduler.decide(self.scheduler.waiting[id]))
+        self.leader.settle()
+        if self.chance(0.6):
+            self.send("job-manager.requeue", id=id)
 
     def _recover(self) -> None:
         self._is_current ^= True

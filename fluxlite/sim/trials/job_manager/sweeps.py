@@ -127,6 +127,17 @@ class Sweeps(SweepsAndJobs):
         self.news = {}
         self._cancel(sweep, OWNER)
 
+    @move(0.5)
+    def fail_after_a_warning(self) -> None:
+        """Only a cancel that is fatal stands in the way of a retry."""
+        self.only_if(len(self.active) < MOST_ACTIVE and self.scheduler.is_prompt)
+        [id] = self.submit({"retry": 1})
+        self.ask("job-manager.raise", ids=[id], severity=1)
+        self.end_tasks(id, 1 << 8)
+        self.look()
+        self.expect("the attempts of a job with a retry are", len(self.jobs[id].attempts), 2)
+        self.end_tasks(id)
+
     @move(0.7)
     def restrict_a_waiting_sweep(self) -> None:
         """The scheduler knows of all its jobs."""
