@@ -83,11 +83,12 @@ class DamagedJournal:
 
     def _damage_jobs(self) -> list[int]:
         jobs, rows = self._jobs, self._before.jobs
-        victims = self._some_of(jobs, 0.13)
+        oldest_active = [id for id, job in jobs.items() if job.state != "INACTIVE"][:1]
+        victims = sorted({*self._some_of(jobs, 0.08), *self._some_of(oldest_active, 0.4)})
         victims = [id for id in victims if self._damage(self._random.choice(LOSSES_OF_A_JOB), id)]
         for id in victims:
             del jobs[id]
-        for key in self._some_of({rows[id]["environment"] for id in jobs}, 0.1):
+        for key in self._some_of([rows[id]["environment"] for id in jobs][:1], 0.4):
             self._damage("UPDATE environments SET text = '[' WHERE id = :id", key)
             self.findings.other_losses.append(f"the environment that came with job {f58(key)}")
             for id, job in list(jobs.items()):

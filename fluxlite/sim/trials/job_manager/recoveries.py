@@ -25,7 +25,7 @@ _FAILED = (
 
 class Recoveries(JobManagerTrial):
     promise = "I9"
-    moves = 7
+    moves = 6
     per_seed = 0.07
     sliced = 0
     plugins = "dependency-after", by_name.NAME
@@ -56,10 +56,12 @@ class Recoveries(JobManagerTrial):
         for copies in 1, 2:
             part = {"more": self.chance(0.4), "max_running": 9} if self.chance(0.7) else None
             self._submit({}, self.random.choice([OWNER, GUEST]), copies, sweep=part)
-        awaited = self.random.sample(list(self.active), 3)
-        dependencies = [{"scheme": "afterany", "value": f58(id)} for id in awaited]
-        self._submit({"dependencies": dependencies}, OWNER, self.random.choice([1, 2]))
+        self._submit_dependents(1)
         self.advance_jobs()
+
+    def _submit_dependents(self, copies: int) -> None:
+        dependencies = [{"scheme": "afterany", "value": f58(id)} for id in list(self.active)[-3:]]
+        self._submit({"dependencies": dependencies}, OWNER, copies)
 
     def _submit(self, spec: dict[str, Any], userid: int, copies: int, **body: Any) -> list[int]:
         spec |= {"job": {"name": self.one_of(["plain", "prolog", "prolog", "epilog"])}, "retry": 1}
@@ -113,9 +115,11 @@ class Recoveries(JobManagerTrial):
 
     def play(self) -> None:
         super().play()
-        if len(self.jobs) > 2 and self.chance(0.6):
+        if len(self.jobs) > 2 and self.chance(0.7):
             if self._is_current:
                 self._start_a_job()
+            elif len(self.in_state("DEPEND")) < 2:
+                self._submit_dependents(2)
             self.pass_s(1)
             self.look()
             self._recover()
