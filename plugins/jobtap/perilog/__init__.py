@@ -67,7 +67,8 @@ class Perilog(Plugin):
                     self.start(job, plan, step, holds[name])
         if not any(hold.open for hold in holds.values()):
             del self.under_way[job.id, plan.kind]
-            if plan.kind == "epilog" and (failed := self.failed()).pop(job.id, None):
+            if plan.kind == "epilog" and job.id in (failed := self.failed()):
+                del failed[job.id]
                 self.instance.save("failed", failed)
 
     def start(self, job: Job, plan: Plan, step: Step, hold: Hold) -> None:
