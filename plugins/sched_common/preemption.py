@@ -147,6 +147,10 @@ class Preemption:
             self._unclaimed.pools.with_room(~self.claimed, request.shape.pools) if self.claims else ALL_RANKS
         )
 
+    def kept_from(self, request: Alloc) -> Ranks:
+        """Where claims are in a job's way. A node whose pools would be short without them is not."""
+        return self._graph.free.pools.with_room(~self.unclaimed(request), request.shape.pools)
+
     def renew(self, request: Alloc) -> bool:
         """Whether a job whose request has changed has a claim, which it keeps if it still fits."""
         if claim := self.claims.get(request.job):

@@ -94,7 +94,7 @@ class Reasons:
         """That there would be more room for it, but for some nodes."""
         states = [self._describe(self._troubles()), *map(self._reserved, self._reservations[:MOST_NAMED])]
         preemption = self._scheduler.preemption
-        if preemption and self._useful & ~preemption.unclaimed(self._request):
+        if preemption and self._useful & preemption.kept_from(self._request):
             jobs = [jobid.f58(job) for job in islice(preemption.claims, MOST_NAMED)]
             states.append(f"room is kept for {some_of(jobs, len(preemption.claims))} after a preemption")
         return f"It could use more nodes, but {'; '.join(filter(None, states))}." if any(states) else ""

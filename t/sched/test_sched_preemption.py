@@ -299,3 +299,13 @@ def test_the_room_that_a_preemptor_no_longer_asks_for_goes_to_the_next_job(setti
     rig.broker.advance(1)
     rig.send(Alloc(first, 30, "", rig.requests[second].shape, 0))
     assert "jobs that are being preempted" in rig.why(second)
+
+
+@any_scheduler
+def test_a_claim_is_not_blamed_for_a_node_that_lacks_a_pool(settings):
+    rig = SharingRig(kind("0-2", cores=1), properties={"fast": 0b110}, **settings)
+    rig.set_totals(disk=[0, 0, 1])
+    rig.submit(priority=1, after=0), rig.submit(), rig.submit()
+    rig.submit(priority=30)
+    waiting = rig.submit(uses={"disk": 1}, requires='{"properties":["fast"]}')
+    assert rig.stopping and "waits for cores" in rig.why(waiting) and "room is kept" not in rig.why(waiting)
