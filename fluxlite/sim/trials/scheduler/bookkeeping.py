@@ -5,11 +5,13 @@ A wrong count may take many moves to become a wrong grant, and needless work nev
 
 from typing import Any
 
+from fluxlite.formats.jobspec import Shape
 from fluxlite.messages import Message, sched
 from fluxlite.messages.resource import ResourcesChanged
 from fluxlite.sim.checks.capacity import WHOLE
 from fluxlite.sim.checks.scheduling import place_in_line
 from fluxlite.sim.trials.scheduler.claims import Claims
+from fluxlite.sim.trials.scheduler.placing import Placing
 from fluxlite.sim.trials.scheduler.profile import NEVER, Profile
 from fluxlite.sim.trials.scheduler.site import INSTANCE, Load, Site, ids, mask
 from fluxlite.sim.trials.trial import Broken, expect
@@ -22,9 +24,10 @@ class Bookkeeping:
         self._fresh_starts = 0  # That the scheduler has yet to announce.
         self._kept: dict[str, Any] = {}  # What it had worked out when it was last at rest.
         self._only_joined = False  # Since then, jobs have joined the back of the queue, and that is all.
+        self._known: set[int] = set()  # Every job that has asked for resources.
         self._looked_at = site.now
         self._in_vain: object = None  # Its record of searches in vain, if it had one and no victims.
-        self._has_news = False  # Since then, so that those searches might now succeed.
+        self.has_news = False  # Since then, so that those searches might now succeed.
 
     def start_afresh(self) -> None:
         holdings = self._site.holdings.values()
@@ -48,13 +51,12 @@ class Bookkeeping:
             if message.shape.tells_gpus_apart and not self._tells_gpus_apart:
                 self._tells_gpus_apart = True
                 self._kept.clear()
-            waiting = self._site.waiting.values()
-            self._only_joined &= message is max(
-                waiting, key=place_in_line
-            ) and message.job not in self._kept.get("jobs", ())
+            is_last = message is max(self._site.waiting.values(), key=place_in_line)
+            self._only_joined &= is_last and message.job not in self._known
+            self._known.add(message.job)
             return
         self._only_joined = False
-        self._has_news |= isinstance(message, sched.Free | ResourcesChanged)
+        self.has_news |= isinstance(message, sched.Free | ResourcesChanged)
         if isinstance(message, sched.Preemptible):
             self._may_preempt |= message.preemptible_at is not None
         elif isinstance(message, sched.SchedulerReady):
@@ -72,6 +74,8 @@ class Bookkeeping:
         expect("tidy", "fresh starts that are not announced", self._fresh_starts, 0)
         expect("tidy", "whether it is ready to preempt", preemption is not None, self._may_preempt)
         expect("tidy", "whether it tells GPUs apart", scheduler.tells_gpus_apart, self._tells_gpus_apart)
+        if (site.reservations or (preemption and preemption.claims)) and not scheduler.is_restricted:
+            raise Broken("order", "the scheduler does not look at reservations and claims")
         for name, jobs in (
             ("aside", scheduler.set_aside),
             ("for reservations", scheduler.reserved_out.requests),
@@ -93,15 +97,15 @@ class Bookkeeping:
         is_quiet = self._only_joined and self._looked_at == site.now and held.keys() == self._kept.get("held")
         has_victims = any(each.preemptor for each in site.holdings.values())
         in_vain = None if has_victims else now["record of searches in vain"] or None
-        if self._has_news and in_vain and in_vain is self._in_vain:
+        if self.has_news and in_vain and in_vain is self._in_vain:
             raise Broken("liveness", "the scheduler goes by searches that it made before things changed")
-        self._in_vain, self._has_news = in_vain, False
+        self._in_vain, self.has_news = in_vain, False
         if has_victims or not is_quiet:
             self.outdate("scan", "record of searches in vain")
         for name, each in now.items():
             if self._kept.get(name) and self._kept[name] is not each:
                 raise Broken("tidy", f"the scheduler has made its {name} anew, with no cause")
-        self._kept = now | {"held": held.keys(), "jobs": set(site.waiting)}
+        self._kept = now | {"held": held.keys()}
         may_move = now["scan"] and (scheduler._calendar.next_due <= site.now or now["scan"].has_backfilled)
         self._only_joined = not (may_move or has_victims or (preemption and preemption.rescan))
         self._looked_at = site.now
@@ -178,3 +182,10 @@ class Bookkeeping:
             if due[0]:
                 found = graph._free_cores[rank], graph._free_gpus[rank]
                 expect("I1", f"the masks of the free cores and GPUs of rank {rank}", found, due)
+        for slot, counts in graph._unsplit.items():
+            placing = Placing(site, Shape(0, 1, *slot))
+            for count, ranks in counts.items():
+                for rank in ids(site.up & int(ranks & ~graph._stale[slot])):
+                    if free[rank][0]:
+                        due_count = placing.within_sockets(site.nodes[rank])
+                        expect("resources", f"the {slot} within the sockets of rank {rank}", count, due_count)

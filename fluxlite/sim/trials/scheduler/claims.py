@@ -39,6 +39,7 @@ class Claims:
         self._site = site
         self.claims: dict[int, Any] = {}  # The scheduler's, by job.
         self.is_unconsidered = False  # The plan was made to answer a question, and no pass has seen it.
+        self.ripe_at: dict[int, float] = {}  # By then, a job that waits could preempt enough others.
         self._seen: dict[int, Any] = {}
         self._with_victims: set[int] = set()  # The others are due what these leave over.
         self.unnamed: dict[int, Preempt] = {}  # Chosen, but the job manager has not been told. By grant.
@@ -74,6 +75,11 @@ class Claims:
         if not request.shape.pools:
             return ~self.claimed()
         return site.with_units(request.shape.pools, site.up & ~self.claimed(), self.load_after())
+
+    def are_in_the_way(self, request: Alloc, ranks: int) -> bool:
+        site, pools = self._site, request.shape.pools
+        but_for_them = site.with_units(pools, ranks, site.load(but=self.victims()))
+        return but_for_them != site.with_units(pools, ranks & ~self.claimed(), self.load_after())
 
     def load_after(self, but: int = 0, checked: bool = False) -> Load:
         """The load once the victims have gone and their preemptors run."""
@@ -117,16 +123,20 @@ class Claims:
 
     # Who is chosen
 
-    def _candidates(self, request: Alloc, ranks: int) -> list[Holding]:
+    def _candidates(self, request: Alloc, ranks: int, later_s: float = 0.0) -> list[Holding]:
         terms, site = request.terms, self._site
         below = min(request.priority, inf if terms.preempted_at is None else terms.preempted_at)
         return [
             each
             for job, each in site.holdings.items()
-            if each.preemptible_at is not None and each.preemptible_at <= site.now and each.priority < below
-            if not each.preemptor and job not in terms.preempted_by
+            if each.preemptible_at is not None and each.preemptible_at <= site.now + later_s
+            if each.priority < below and not each.preemptor and job not in terms.preempted_by
             if int(each.resources.ranks) & ranks or (each.resources.pools and request.shape.pools)
         ]
+
+    def has_prospects(self, request: Alloc) -> bool:
+        ranks = self._site.usable(request)
+        return bool(self._room(request, ranks, self.load_after(), self._candidates(request, ranks)))
 
     def _ranks(self, request: Alloc, among: int, ahead: Iterable[Alloc]) -> int:
         """None, if it needs a pool that a job ahead waits for."""
@@ -195,15 +205,17 @@ class Claims:
         if len(ahead) >= site.bounds.contenders and not site.is_simple:
             return
         ranks = self._ranks(request, among, ahead)
-        candidates = self._candidates(request, ranks)
+        candidates, in_time = self._candidates(request, ranks), self._candidates(request, ranks, inf)
         is_above = any(site.holdings[job].priority < request.preempts_below for job in self.victims())
-        if not is_above and (self.victims() or not candidates):  # It has no right to what those leave over.
+        if not is_above and (self.victims() or not in_time):  # It has no right to what those leave over.
             return
         if self._room(request, ranks, load := self.load_after(), ()):
             if is_above:
                 raise Broken("liveness", f"job {request.job} has no claim on what the victims leave over")
         elif self._room(request, ranks, load, candidates):
             raise Broken("liveness", f"job {request.job} could preempt others, and is left to wait")
+        elif in_time != candidates and self._room(request, ranks, load, in_time):
+            self.ripe_at[request.job] = max(each.preemptible_at or 0 for each in in_time)
 
     def check_at_rest(self) -> None:
         site, victims = self._site, self.victims()

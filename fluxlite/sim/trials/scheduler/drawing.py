@@ -142,7 +142,7 @@ def configuration(random: Random, site: Site, queues: list[str], traits: set[str
         }.get(name, most_planned or 256)
         site.policies[queue] = Policy(name, 1, 1) if name == "fcfs" else Policy(name, looks, plans)
     site.match, site.grace_s = MATCHES[match], random.choice([0, 2, 10])
-    site.fast_queue = random.choice([None, "debug"])
+    site.fast_queue = random.choice([None, "debug", "debug"])
     manager: Document = {
         "queue-policy": names[queues[0]],
         "queue-params": _given({"queue-depth": depth, "max-queue-depth": most_depth}),

@@ -20,7 +20,7 @@ from fluxlite.messages.resource import Pool, ResourcesChanged
 from fluxlite.messages.sched import Alloc, Holding, Terms
 from fluxlite.sim.trials.scheduler import drawing, neighbours
 from fluxlite.sim.trials.scheduler.refusals import pool_refusal, refusal
-from fluxlite.sim.trials.scheduler.site import GIB, Bounds, Match, Policy, Site, ids, mask
+from fluxlite.sim.trials.scheduler.site import FAST, GIB, Bounds, Match, Policy, Site, ids, mask
 from fluxlite.sim.trials.scheduler.watch import Watch
 from fluxlite.sim.trials.trial import Broken, Note, Trial, expect, move
 
@@ -36,7 +36,7 @@ BAD_MATCHES = {  # And some words of each one's refusal.
     str(Path(__file__).with_name("__init__.py")): "and has 0",
 }
 NEEDS = {
-    "preemption": ("end_victim", "change_terms", "submit_and_forecast"),
+    "preemption": ("end_victim", "change_terms", "submit_preemptor", "submit_and_forecast"),
     "reservations": ("reserve", "submit_in_reservation"),
     "pools": ("set_pool",),
     "GPUs": ("lose_or_find_gpu",),
@@ -70,6 +70,8 @@ class SchedulerTrial(Trial):
         self.missing: dict[int, int] = {}  # A GPU, by rank.
         self.pools: dict[str, Pool] = {}
         site.unknown, site.fast = mask(self.troubles), random.getrandbits(len(self.ranks))
+        if site.fast in (0, mask(self.ranks)) and self.chance(0.8):
+            site.fast ^= 1
         site.may_preempt = "preemption" in traits
         racks = [random.choice("aab ") for _ in self.ranks] if self.chance(0.6) else []
         site.racks = {name: mask(r for r in self.ranks if racks[r] == name) for name in "ab" if name in racks}
@@ -87,7 +89,10 @@ class SchedulerTrial(Trial):
         if "reservations" in traits:
             self.reserve()
         for _ in range(random.choice([1, 2] if "crowd" in traits else [0, 3, 5])):
-            self.submit()
+            if site.may_preempt and self.chance(0.7):
+                self.submit_preemptor()
+            else:
+                self.submit()
         self._settle()
 
     def _crowd(self) -> None:
@@ -137,11 +142,12 @@ class SchedulerTrial(Trial):
     def _settle(self) -> None:
         site, broker, watch = self.site, self.broker, self.watch
         broker.turn()
-        while broker.slices and self.chance(0.85):
-            if self.chance(0.3):
+        while broker.slices:
+            if self.chance(0.1):  # The next moves come in the middle of this work.
                 watch.is_hurried = True
-                self._interfere()
                 return
+            if site.may_preempt and self.resources:
+                self._interfere()
             broker.turn()
         while broker.timers.next_due <= broker.runtime.clock + SOON_S:
             broker.advance(max(broker.timers.next_due - broker.runtime.clock, 0))
@@ -162,21 +168,34 @@ class SchedulerTrial(Trial):
             self.watch.ask(list(asked.values()), for_estimates=self.chance(0.6))
 
     def _interfere(self) -> None:
-        """With work that is half done, such as a search for victims."""
-        site, claims = self.site, self.watch.claims
-        if self.chance(0.4 if claims.unnamed else 0.1):  # Ids of grants may be used again.
+        """With a search for victims that is likely to succeed, or with the naming of those."""
+        site, claims, choice = self.site, self.watch.claims, self.random.choice
+        first = next((each for each in site.line() if each.job not in claims.claims), None)
+        if claims.unnamed and self.chance(0.4):  # Ids of grants may be used again.
+            self.watch.is_hurried = True
             self._restart_job_manager()
-        elif site.may_preempt and self.resources and site.waiting:
-            first = min(site.line(), key=lambda each: each.job in claims.claims)
-            self.random.choice(
+        elif first and not self.watch.is_hurried and self.chance(0.4) and claims.has_prospects(first):
+            self.watch.is_hurried = True
+            lowered, rival = (
+                replace(first, priority=8),
+                replace(first, job=len(self.requests) + 1, priority=24),
+            )
+            choice(
                 [
-                    self.change_terms,
+                    self._shield,
+                    self._shield,
                     self.drain_or_undrain,
                     self.end_job,
-                    partial(self._send, replace(first, priority=self.random.choice([4, 8]))),
-                    partial(self._send, replace(first, job=len(self.requests) + 1, priority=24)),
+                    self._restart_job_manager,
+                    partial(self._send, lowered),
+                    partial(self._send, rival),
                 ]
             )()
+
+    def _shield(self) -> None:
+        for holding in self.site.holdings.values():
+            if holding.preemptible_at is not None and not holding.preemptor and self.chance(0.5):
+                self._set_terms(holding, None)
 
     # Jobs
 
@@ -190,6 +209,12 @@ class SchedulerTrial(Trial):
             return 0
         return self.random.choice(LIMITS_S[: self.random.choice([6, 8, None])])
 
+    def _ask_if_feasible(self, shape: Shape, queue: str) -> str:
+        due = refusal(self.site, shape, queue) or pool_refusal(self.site, shape, queue)
+        if (found := self.broker.ask(sched.Feasible(shape, queue))) != due:
+            expect("resources", f"the refusal of {shape}", found, due)
+        return due
+
     def _draw_job(self) -> tuple[Shape, str]:
         """Most often one that is not refused."""
         site = self.site
@@ -197,10 +222,7 @@ class SchedulerTrial(Trial):
             shape, queue = drawing.shape(self.random, self.traits), self.random.choice(self.queues)
             if site.is_possible(Alloc(0, 0, queue, shape, 0)) and self.chance(0.75):
                 break
-            due = refusal(site, shape, queue) or pool_refusal(site, shape, queue)
-            if (found := self.broker.ask(sched.Feasible(shape, queue))) != due:
-                expect("resources", f"the refusal of {shape}", found, due)
-            if not due:
+            if not self._ask_if_feasible(shape, queue):
                 break
         return shape, queue
 
@@ -254,10 +276,22 @@ class SchedulerTrial(Trial):
                     "shown", "`why`", self.broker.ask(sched.WhyWaiting(request.job)), "It is about to start."
                 )
 
-    @move(3)
+    @move(14)
+    def submit_preemptor(self) -> None:
+        """One that has no room, and would have it without the jobs that it outranks."""
+        site, load, choice = self.site, self.site.load(), self.random.choice
+        for _ in range(4 if len(site.waiting) <= self.most_waiting else 0):
+            shape, queue = drawing.shape(self.random, self.traits), choice(self.queues)
+            request = Alloc(len(self.requests) + 1, choice([12, 20]), queue, shape, self._limit())
+            if not site.room(shape, site.up, load) and self.watch.claims.has_prospects(request):
+                self._send(request)
+                return
+
+    @move(6)
     def submit_and_forecast(self) -> None:
         """The scan that answers passes the new job, which must get its chance to preempt all the same."""
-        if not (self.broker.busy or self.watch.is_hurried) and len(self.site.waiting) < self.most_waiting:
+        is_calm = not (self.broker.busy or self.watch.is_hurried or self.watch.claims.claims)
+        if is_calm and len(self.site.waiting) < self.most_waiting:
             shape = Shape(0, self.random.choice([1, 2]), 1)
             self._send(Alloc(len(self.requests) + 1, 20, self.queues[0], shape, self._limit()))
             self.broker.step()
@@ -342,9 +376,13 @@ class SchedulerTrial(Trial):
             at = self.random.choice(
                 [EPOCH if holding.preemptible_at is None else None] * 2 + [self.site.now + 2]
             )
-            if at != holding.preemptible_at:
-                holding.priority, holding.preemptible_at = self.requests[holding.job].priority, at
-            self.broker.post(sched.Preemptible(holding.grant, holding.priority, at))
+            self._set_terms(holding, at)
+
+    def _set_terms(self, holding: Holding, at: float | None) -> None:
+        if at != holding.preemptible_at:
+            holding.priority, holding.preemptible_at = self.requests[holding.job].priority, at
+            self.watch.books.has_news = True
+        self.broker.post(sched.Preemptible(holding.grant, holding.priority, at))
 
     # Time
 
@@ -454,6 +492,7 @@ class SchedulerTrial(Trial):
         else:
             site.whole[rank] = site.whole[rank]._replace(memory=self.random.choice([2, 4, 8]) * GIB)
         self._resources_changed()
+        self._ask_if_feasible(Shape(2, 2, 1, constraint=FAST), self.queues[0])  # Before it has heard.
 
     @move(2)
     def set_pool(self) -> None:
@@ -478,9 +517,8 @@ class SchedulerTrial(Trial):
             int(site.now) + random.choice([0, 2, 5, 9, 12]),
             random.randrange(1, 1 << len(self.ranks)),
         )
-        new = Reservation(
-            f"r{random.getrandbits(16)}", start, start + random.choice([3, 6, 12, 15, 90]), Ranks(ranks)
-        )
+        length_s = random.choice([3, 6, 12, 15, random.choice(LIMITS_S[-3:])])
+        new = Reservation(f"r{random.getrandbits(16)}", start, start + length_s, Ranks(ranks))
         kept = [each for each in site.reservations[-3:] if not each.overlaps(new.ranks, new.start, new.end)]
         self._set_reservations([*kept, new] if self.chance(0.85) else kept[1:])
 

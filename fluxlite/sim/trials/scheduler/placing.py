@@ -60,7 +60,7 @@ class Placing:
             return fill(shape, room, lambda rank: 0 if None in costs.values() else costs[rank] or 0)
         if site.match.way == "first":
             if not (site.is_exclusive(shape) or shape.gpu_share):
-                room = self._narrowed(room, self._within_sockets)
+                room = self._narrowed(room, self.within_sockets)
             room = self._in_a_rack(room) if shape.nslots > 1 else room
         return fill(shape, room, lambda rank: 0, self._high)
 
@@ -74,7 +74,7 @@ class Placing:
         room = self._site.gpu_room(node, self._shape, peak)
         return sum(free // self._shape.gpu_share for free in room.values() if free < WHOLE)
 
-    def _within_sockets(self, node: Node) -> int:
+    def within_sockets(self, node: Node) -> int:
         shape, (cores, gpus), slots = self._shape, self._free(node), 0
         for its_cores, its_gpus in node.sockets:
             here = (cores & its_cores).bit_count() // shape.cores_per_slot

@@ -144,19 +144,25 @@ class Watch:
                 raise Broken("liveness", f"job {request.job} can never be met, and is left to wait")
         self.claims.check_at_rest()
         if site.waiting or thoroughly:
+            self.claims.ripe_at.clear()
             walk = self.order.walk()
-            if site.reservations and getattr(self.scheduler, "_scan", None):
-                self._check_alarms(self.scheduler._scan)
+            for job, time in self.claims.ripe_at.items():
+                self._check_alarm(site.waiting[job], time)
+            if site.reservations:
+                self._check_reservation_alarms(getattr(self.scheduler, "_scan", None))
             if thoroughly:
                 self.books.check_counts(self.scheduler, walk.profile, self.order.starts, self.claims)
 
-    def _check_alarms(self, scan: Any) -> None:
+    def _check_reservation_alarms(self, scan: Any) -> None:
         """A job may have to leave the line, once it would no longer end before a reservation. One that has
         left it is due a planned start as the end of a reservation draws near."""
         site = self._site
-        for request, each in product(scan.passed.values(), site.reservations):
+        in_line = [claim.request for claim in self.claims.claims.values()]
+        for request, each in product([*in_line, *(scan.passed.values() if scan else ())], site.reservations):
             if request.duration and not request.terms.reservation:
                 self._check_alarm(request, each.start - request.duration)
+        if scan is None:
+            return
         planned = {*scan.plan.starts, *(request.job for request in scan.to_plan)}
         nearing = [each.end - site.bounds.horizon_s for each in site.reservations]
         for job in sorted(scan.reserved_out - planned):

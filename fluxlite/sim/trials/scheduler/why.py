@@ -128,7 +128,7 @@ class Why:
 
     def _out_of_service(self) -> str:
         states = [self._troubles(), *map(self._reservation, self._reserved[:MOST_NAMED])]
-        if self._useful & (self._claims.claimed() | ~self._claims.unclaimed(self._request) & self._site.up):
+        if self._claims.are_in_the_way(self._request, self._useful):
             states.append(
                 f"room is kept for {some_of(list(map(f58, self._claims.claims)))} after a preemption"
             )
