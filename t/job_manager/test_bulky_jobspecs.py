@@ -116,9 +116,10 @@ def test_what_no_decoder_would_take_is_refused(leader, last, cause):
         submit(leader, with_user(b'{"a":[%b%b]}' % (b"0," * MANY, last)))
 
 
-def test_a_missing_delimiter_is_not_blamed_on_a_limit(leader):
+@pytest.mark.parametrize("padding", [0, outline.LEAST_JOBSPEC_BYTES])
+def test_a_missing_delimiter_is_not_blamed_on_a_limit(leader, padding):
     with pytest.raises(Error, match=r"expecting ',' delimiter$"):
-        submit(leader, with_user(b"[1 2]"))
+        submit(leader, with_user(b'["%b",1 2]' % (b"x" * padding)))
 
 
 def random_value(chance, depth):
