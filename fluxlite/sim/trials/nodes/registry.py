@@ -7,6 +7,7 @@ from fluxlite.sim.trials.nodes.resource import ResourceTrial
 from fluxlite.sim.trials.nodes.tasks import ShellTasks
 from fluxlite.sim.trials.nodes.units import ShellUnits
 from fluxlite.sim.trials.plugins.alloc_check import AllocCheckTrial
+from fluxlite.sim.trials.plugins.dependencies import AfterTrial, BeginTimeTrial, SingletonTrial
 from fluxlite.sim.trials.plugins.limits import LimitsTrial
 from fluxlite.sim.trials.plugins.notify import NotifyTrial
 from fluxlite.sim.trials.plugins.orders import WaitingOrders
@@ -24,6 +25,9 @@ NODES: tuple[type[Trial], ...] = (
     ShellTasks,
     ShellUnits,
     AllocCheckTrial,
+    AfterTrial,
+    SingletonTrial,
+    BeginTimeTrial,
     LimitsTrial,
     PacingTrial,
     NotifyTrial,

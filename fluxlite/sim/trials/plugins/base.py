@@ -66,6 +66,7 @@ class PluginTrial(Trial):
         self.slices: list[Iterable[object]] = []
         self.last_id = 0
         self._saved: dict[str, bytes] = {}
+        self._silent: set[object] = set()
 
     def load(self, kind: type[Plugin], **settings: object) -> None:
         """In place of the last, which is told of every job. Raises `Reject`, and then that one stays."""
@@ -78,7 +79,6 @@ class PluginTrial(Trial):
             self.timers = timers
             raise
         self.plugin, self.slices = plugin, []
-        self._silent: set[object] = set()
         hashable: type = kind
         self._callbacks = {each.topic: getattr(plugin, each.method) for each in subscriptions(hashable)}
         for job in self.active.values():

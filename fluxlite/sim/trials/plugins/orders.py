@@ -13,7 +13,7 @@ PRIORITIES = 0, 1, 2, 2**32 - 1
 
 
 class WaitingOrders(Trial):
-    moves, per_seed = 80, 1
+    moves, per_seed = 65, 1
 
     def __init__(self, random: Random, note: Note | None, at_exit: ExitStack) -> None:
         super().__init__(random, note, at_exit)

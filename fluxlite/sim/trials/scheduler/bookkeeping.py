@@ -3,6 +3,7 @@
 A wrong count may take many moves to become a wrong grant, and needless work never does.
 """
 
+from math import inf
 from typing import Any
 
 from fluxlite.formats.jobspec import Shape
@@ -63,30 +64,44 @@ class Bookkeeping:
             self._fresh_starts -= 1
 
     def check(self, scheduler: Any) -> None:
-        site, preemption = self._site, scheduler.preemption
+        site = self._site
         held = {each.job: each.resources.ranks for each in scheduler.holdings.values()}
-        expect(
-            "I4",
-            "the ranks of the grants",
-            held,
-            {job: h.resources.ranks for job, h in site.holdings.items()},
-        )
+        due = {job: each.resources.ranks for job, each in site.holdings.items()}
+        expect("I4", "the ranks of the grants", held, due)
+        has_victims = any(each.preemptor for each in site.holdings.values())
+        self._check_flags(scheduler, has_victims)
+        self._check_waiting(scheduler)
+        self._check_reuse(scheduler, has_victims)
+
+    def _check_flags(self, scheduler: Any, has_victims: bool) -> None:
+        preemption = scheduler.preemption
         expect("tidy", "fresh starts that are not announced", self._fresh_starts, 0)
         expect("tidy", "whether it is ready to preempt", preemption is not None, self._may_preempt)
         expect("tidy", "whether it tells GPUs apart", scheduler.tells_gpus_apart, self._tells_gpus_apart)
-        if (site.reservations or (preemption and preemption.claims)) and not scheduler.is_restricted:
+        if (self._site.reservations or (preemption and preemption.claims)) and not scheduler.is_restricted:
             raise Broken("order", "the scheduler does not look at reservations and claims")
-        for name, jobs in (
-            ("aside", scheduler.set_aside),
-            ("for reservations", scheduler.reserved_out.requests),
-        ):
-            if strays := [
-                job for job in jobs if job not in site.waiting or job in scheduler.backlog.requests
-            ]:
-                raise Broken("tidy", f"jobs {strays} are still set {name}")
+        if preemption:
+            expect(
+                "tidy", "a search is due or under way", preemption._changed or preemption._searching, False
+            )
+            expect("tidy", "whether it reckons with victims", preemption._lowest_victim < inf, has_victims)
+
+    def _check_waiting(self, scheduler: Any) -> None:
+        site, backlog = self._site, scheduler.backlog
+        for job in [*scheduler.set_aside, *scheduler.reserved_out.requests]:
+            if job not in site.waiting or job in backlog.requests:
+                raise Broken("tidy", f"job {job} is still set aside")
         for job in getattr(scheduler, "_standing", ()):
             if job not in site.waiting or site.policies[site.waiting[job].queue].planned == 1:
                 raise Broken("tidy", f"the planned start of job {job} still stands")
+        if any(
+            len(page) >= 2 * site.bounds.page_keys for pages in backlog._queues.values() for page in pages
+        ):
+            raise Broken("I8", "a page of the queue has not been split")
+
+    def _check_reuse(self, scheduler: Any, has_victims: bool) -> None:
+        """What it has worked out is kept for as long as it holds, and no longer."""
+        site, preemption, held = self._site, scheduler.preemption, set(self._site.holdings)
         now = {
             "catalog": scheduler.catalog,
             "count of what is free": getattr(scheduler, "_graph", None),
@@ -94,8 +109,7 @@ class Bookkeeping:
             "scan": getattr(scheduler, "_scan", None),
             "record of searches in vain": preemption and preemption._hopeless,
         }
-        is_quiet = self._only_joined and self._looked_at == site.now and held.keys() == self._kept.get("held")
-        has_victims = any(each.preemptor for each in site.holdings.values())
+        is_quiet = self._only_joined and self._looked_at == site.now and held == self._kept.get("held")
         in_vain = None if has_victims else now["record of searches in vain"] or None
         if self.has_news and in_vain and in_vain is self._in_vain:
             raise Broken("liveness", "the scheduler goes by searches that it made before things changed")
@@ -105,7 +119,7 @@ class Bookkeeping:
         for name, each in now.items():
             if self._kept.get(name) and self._kept[name] is not each:
                 raise Broken("tidy", f"the scheduler has made its {name} anew, with no cause")
-        self._kept = now | {"held": held.keys()}
+        self._kept = now | {"held": held}
         may_move = now["scan"] and (scheduler._calendar.next_due <= site.now or now["scan"].has_backfilled)
         self._only_joined = not (may_move or has_victims or (preemption and preemption.rescan))
         self._looked_at = site.now

@@ -58,7 +58,7 @@ def running_jobs(random: Random, site: Site, traits: set[str]) -> Iterator[Resou
     idle = 0 if "one core" in traits else random.choice([0.3, 0.5] if "gaps" in traits else [0, 0.1, 0.25])
     for node in site.whole:
         ranks, cores, memory = Ranks(1 << node.rank), ids((1 << node.cores) - 1), node.memory
-        gpus = dict.fromkeys(node.gpus, WHOLE)
+        gpus, gpu_use = dict.fromkeys(node.gpus, WHOLE), random.choice([0, 0.6, 0.9])
         while cores and not site.unknown >> node.rank & 1:
             count = (
                 1
@@ -71,7 +71,7 @@ def running_jobs(random: Random, site: Site, traits: set[str]) -> Iterator[Resou
             its_memory = min(memory, 2 * GIB) * ("memory" in traits and random.random() < 0.4)
             memory -= its_memory
             part = random.choice([250, 500, WHOLE]) if "GPU parts" in traits else WHOLE
-            its_gpus = [gpu for gpu in gpus if gpus[gpu] >= part and random.random() < 0.5][:1]
+            its_gpus = [gpu for gpu in gpus if gpus[gpu] >= part and random.random() < gpu_use][:1]
             gpus.update({gpu: gpus[gpu] - part for gpu in its_gpus})
             units = [Units("disk", 1, 5, ranks), Units("seats", 1, 6)] if "pools" in traits else []
             yield ResourceSet(

@@ -1,6 +1,7 @@
 """What happens round a scheduler."""
 
 import json
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from math import inf
@@ -176,21 +177,15 @@ class SchedulerTrial(Trial):
             self._restart_job_manager()
         elif first and not self.watch.is_hurried and self.chance(0.4) and claims.has_prospects(first):
             self.watch.is_hurried = True
-            lowered, rival = (
-                replace(first, priority=8),
-                replace(first, job=len(self.requests) + 1, priority=24),
-            )
-            choice(
-                [
-                    self._shield,
-                    self._shield,
-                    self.drain_or_undrain,
-                    self.end_job,
-                    self._restart_job_manager,
-                    partial(self._send, lowered),
-                    partial(self._send, rival),
-                ]
-            )()
+            upsets: list[Callable[[], None]] = [
+                self._shield,
+                self.drain_or_undrain,
+                self.end_job,
+                self._restart_job_manager,
+                partial(self._send, replace(first, priority=choice([4, 8, 8]))),
+                partial(self._send, replace(first, job=len(self.requests) + 1, priority=24)),
+            ]
+            choice(upsets)()
 
     def _shield(self) -> None:
         for holding in self.site.holdings.values():

@@ -95,6 +95,9 @@ class Watch:
     def _granted(self, grant: sched.Grant) -> None:
         site, after_s = self._site, grant.request.terms.preemptible_after
         self._look()
+        expect(
+            "tidy", "a pass ignores that a question has moved the scan", self.claims.is_unconsidered, False
+        )
         self._has_granted = True
         self.order.check_grant(grant)
         self.order.remember()
