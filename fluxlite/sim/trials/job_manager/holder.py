@@ -6,10 +6,11 @@ from typing import ClassVar, Literal, NamedTuple, Protocol
 
 import trio
 
-from fluxlite.jobtap import Command, Hold, Instance, Job, Outcome, Plugin, Unit, on
+from fluxlite.jobtap import Command, Hold, Instance, Job, Outcome, Plugin, Reject, Unit, on
 from fluxlite.sim.trials.job_manager.base import MISTAKE
 
 NAME = "holder"
+VERDICT = "it may not go on"
 GATES = {"job.dependency.gate": "gate=open", "job.prolog": "prolog_gate", "job.epilog": "epilog_gate"}
 Kind = Literal["dependency", "prolog", "epilog"]
 
@@ -35,6 +36,7 @@ class Plans(Protocol):
     instance: Instance  # Each load of the plugin has its own, and is known by it.
     has_gates: bool
     is_broken: bool
+    rejected: tuple[int, str] | None  # A job, and the topic in which it is rejected.
     handles: dict[tuple[int, str], Hold]
     takers: dict[tuple[int, str], Instance]  # The last to ask for each hold.
     explainers: list[Instance]  # Those that have been asked why a job waits.
@@ -75,6 +77,8 @@ class Holder(Plugin):
             if each.unit:
                 unit = Unit(each.name, (Command(("true",)),))
                 hold.run(unit, partial(self.ended, each, hold), each.ranks, last=each.last)
+        if self.trial.rejected == (job.id, topic):
+            raise Reject(VERDICT)
         if self.trial.raises(job, topic):
             raise RuntimeError(MISTAKE)
 

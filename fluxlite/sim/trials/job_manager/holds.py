@@ -14,13 +14,14 @@ from fluxlite.sim.trials.job_manager.base import Impossible, JobManagerTrial
 from fluxlite.sim.trials.job_manager.held_job import (
     CANCELLED,
     EPILOG_TOPICS,
+    FAILED,
     PROLOG_TOPICS,
     HeldJob,
     OpenHold,
     Presence,
     RankEnd,
 )
-from fluxlite.sim.trials.job_manager.holder import GATES, NAME, Holder, Kind, OpenGate, Planned
+from fluxlite.sim.trials.job_manager.holder import GATES, NAME, VERDICT, Holder, Kind, OpenGate, Planned
 from fluxlite.sim.trials.job_manager.leader import NODES
 from fluxlite.sim.trials.trial import move
 
@@ -55,7 +56,7 @@ def _gist(entry: Entry) -> tuple[object, ...]:
 
 
 class Holds(JobManagerTrial):
-    moves = 70
+    moves = 68
     per_seed = 0.18
     sliced = 0.7
     plugins = (NAME,)
@@ -63,6 +64,7 @@ class Holds(JobManagerTrial):
 
     def prepare(self) -> dict[str, Any]:
         self.is_broken = False
+        self.rejected: tuple[int, str] | None = None
         self._narrowed: dict[tuple[int, str], tuple[int]] = {}  # The ranks of units, during a restart.
         self.handles: dict[tuple[int, str], jobtap.Hold] = {}
         self.takers: dict[tuple[int, str], jobtap.Instance] = {}
@@ -284,6 +286,18 @@ class Holds(JobManagerTrial):
         self.expect("the gates that a load has cut short are", {*bequeathed} - {*self.gates}, set())
         self._take_up()
 
+    @move(1.5)
+    def load_and_reject(self) -> None:
+        """That is no fault of the plugin, so it is loaded. Nothing would finish the hold that it took up."""
+        self.only_if(self._presence == "loaded" and self._is_plain_to_take_up())
+        id, job, hold = self.one_of(each for each in self._holds() if each[2].kind != "dependency")
+        self.only_if(len(job.open) == 1 and not (hold.is_gate or hold.planned.unit or job.fatals))
+        self.rejected = id, hold.planned.topic
+        self.ask("jobtap.load", source=NAME)
+        self.rejected = None
+        job.fail("plugin", VERDICT)
+        job.close(hold, FAILED)
+
     @move(4)
     def load_while_a_job_moves(self) -> None:
         self.only_if(self._jobs and self._presence == "loaded" and self._is_plain_to_take_up())
@@ -307,7 +321,13 @@ class Holds(JobManagerTrial):
         self.ask("jobtap.load", OWNER, "nothing has changed", source=NAME)
         self.is_broken, self.instance = False, instance
 
-    @move(1.5)
+    @move(1)
+    def orphan_a_prolog(self) -> None:
+        self.only_if(any(hold.kind == "prolog" and hold.running for _, _, hold in self._holds()))
+        self.remove()
+        self.then(self.restart_leader)
+
+    @move(1)
     def remove(self) -> None:
         self.only_if(self._presence in ("loaded", "suspended") and self._holds() and self._can_orphan())
         self.ask("jobtap.remove", name=NAME)
@@ -352,8 +372,10 @@ class Holds(JobManagerTrial):
         self._narrowed = {
             (id, h.name): (min(h.running),) for id, _, h in self._holds() if h.running and self.chance(0.7)
         }
+        self.nodes.are_prompt = self._presence != "removed"
         self.restart()
         self.leader.settle()
+        self._end_orphaned_units()
         self._narrowed, self.others.is_quiesced = {}, False
         for handle in stale:
             handle.finish(1)
@@ -366,6 +388,15 @@ class Holds(JobManagerTrial):
             self.then(self.remove, self.load, self.end_unit, self.shut_down_while_suspended)
         else:
             self._take_up()
+
+    def _end_orphaned_units(self) -> None:
+        """A job keeps its nodes until a prolog that nobody works on has been stopped."""
+        self.read()
+        self.nodes.are_prompt = True
+        for process in [each for each in self.nodes.running() if each.stop]:
+            if process.key.unit.startswith("prolog") and self.said(process.key.job, "release"):
+                self.fail(f"job {f58(process.key.job)} goes on while its prolog runs on rank {process.rank}")
+            self.nodes.end(process, Outcome(CANCELLED, stopped=True))
 
     @move(6)
     def shut_down_while_suspended(self) -> None:

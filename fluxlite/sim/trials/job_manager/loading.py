@@ -173,7 +173,7 @@ class Loading(JobManagerTrial):
             self.expect("a job that a suspended plugin has yet to see is in state", job.state, "DEPEND")
         self._number = len(self.witnesses)
         self.ask("jobtap.load", source=NAME, settings={"number": str(self._number)})
-        in_line += sum(job.urgency > 0 for job in lone)
+        in_line += sum(job.urgency != 0 for job in lone)
         self.expect("the number of jobs in line is", len(self.scheduler.waiting), in_line)
 
     def compare(self) -> None:

@@ -108,9 +108,11 @@ class TimeLimits(JobManagerTrial):
         job = self._jobs[id] = Job(id, limit_s, run_s, is_reserved, self.now)
         job.booked = min(job.own_end, self._deadline(job) if self._deadline(job) > self.now else inf)
         job.expiration = self._within_instance(job)
-        if not has_prolog:
+        if has_prolog:
+            self.then(self.pass_time, self.pass_time, self.change_limit)
+        else:
             self._start(job)
-        self.then(self.pass_time, self.change_limit, self.reserve_or_extend, self.move_the_instance_end)
+            self.then(self.pass_time, self.change_limit, self.reserve_or_extend, self.move_the_instance_end)
 
     def _delayed(self, grant: Grant) -> Grant:
         """As when the clock is stepped. If a reservation begins meanwhile, the job asks again."""
