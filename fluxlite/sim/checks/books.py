@@ -86,7 +86,7 @@ class UserLimits(Check):
             self._changes, self._kept_since = self._settings.changes, {}
         if not self.record.scheduler() or self.world.context.injected["shutdown"]:
             return
-        now, used = self.now(), {}
+        now, used = self.world.clock.now, {}
         kept = [job for job in self.record.active.values() if self._is_kept(job)]
         for job in kept:
             if job.userid not in used:

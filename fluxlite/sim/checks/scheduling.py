@@ -150,8 +150,10 @@ class Scheduling(Check):
         ]
 
     def line(self, view: Snapshot) -> list[tuple[Alloc, Demand]]:
-        """The waiting jobs in order, less those that are set aside."""
-        requests = sorted(self.waiting.values(), key=place_in_line)
+        """The waiting jobs in order, less those that are set aside, or whose reservation has gone."""
+        requests = sorted(
+            [each for each in self.waiting.values() if not each.terms.reservation], key=place_in_line
+        )
         return [(request, demand) for request in requests if (demand := view.demand(request))]
 
     def posted(self, rank: int, message: Any) -> None:
