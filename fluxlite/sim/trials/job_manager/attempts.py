@@ -202,14 +202,14 @@ class Attempts(JobManagerTrial):
             kind, severity = "cancel", 0
         self._raise(job, kind, "", severity, userid=GUEST)
         self.send("job-manager.raise", GUEST, ids=[job.id], type=kind, severity=severity)
-        self._maybe_drop_a_link()
+        self._maybe_drop_a_link(self.random.choice(sorted(job.awaited)))
 
-    def _maybe_drop_a_link(self) -> None:
+    def _maybe_drop_a_link(self, rank: int) -> None:
         """While the commands of this turn wait for its commit."""
-        if self.chance(0.25):
+        if self.chance(0.3):
             while self.leader.broker.step():
                 pass
-            self.nodes.leave(self.random.randrange(NODES))
+            self.nodes.leave(rank)
             self.then(self.come_back)
 
     def _lean_on_the_grace_time(self, job: Job) -> None:
@@ -321,8 +321,8 @@ class Attempts(JobManagerTrial):
 
     @move(7)
     def come_back(self) -> None:
-        self.nodes.say_hello(self.one_of(sorted(self.nodes.away)))
-        self._maybe_drop_a_link()
+        self.nodes.say_hello(rank := self.one_of(sorted(self.nodes.away)))
+        self._maybe_drop_a_link(rank)
 
     @move(1)
     def reconnect(self) -> None:

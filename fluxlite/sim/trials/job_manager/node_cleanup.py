@@ -131,12 +131,13 @@ class NodeCleanup(JobManagerTrial):
     def _processes(self) -> list[Process]:
         return [each for each in self.nodes.running() if each.rank not in self.nodes.away]
 
+    def _may_end(self) -> list[Process]:
+        unclean = {each.rank for each in self._strays()}  # There, the end of another unit counts only later.
+        return [each for each in self._processes() if each.rank not in unclean or each.key.unit == PROLOG]
+
     @move(14)
     def end_units(self) -> None:
-        unclean = {each.rank for each in self._strays()}  # There, the end of another unit counts only later.
-        processes = [
-            each for each in self._processes() if each.rank not in unclean or each.key.unit == PROLOG
-        ]
+        processes = self._may_end()
         self._end(self.random.sample(processes, self.one_of(range(1, len(processes[:4]) + 1))))
         if self._done_early() and self.chance(0.5):
             self.then(self.lose_node)
@@ -146,12 +147,12 @@ class NodeCleanup(JobManagerTrial):
         return [rank for job in self._under_way() for rank in sorted(job.ranks - job.lost - job.awaited)]
 
     @move(2)
-    def make_up_an_epilog(self) -> None:
-        """While the job's other nodes are still at theirs."""
-        owed = [each for each in self._processes() if each.rank not in {p.rank for p in self._strays()}]
+    def catch_up(self) -> None:
+        """A node that was lost ends a job's unit, while the job's other nodes are still at theirs."""
         lost = {(rank, job.id) for job in self._under_way() for rank in job.lost}
-        self._end([self.one_of(each for each in owed if (each.rank, each.key.job) in lost)])
-        self.then(self.restart_leader)
+        process = self.one_of(each for each in self._may_end() if (each.rank, each.key.job) in lost)
+        self._end([process])
+        self.then(self.end_units if process.key.unit == PROLOG else self.restart_leader)
 
     def _end(self, processes: list[Process]) -> None:
         for process in processes:
@@ -191,7 +192,7 @@ class NodeCleanup(JobManagerTrial):
     @move(5)
     def come_back(self) -> None:
         self.nodes.say_hello(self.one_of(sorted(self.nodes.lost)))
-        self.then(self.make_up_an_epilog)
+        self.then(self.catch_up)
 
     @move(4)
     def pass_time(self) -> None:
