@@ -218,7 +218,7 @@ class SchedFluxion(Scheduler):
             groups = graph.beside_gpus(slots, shape, gpus, match.high)
         elif (
             match.packs
-            and not (scan.passed or self._standing or shape.pools or self.is_restricted)
+            and not (scan.passed or standing or self._standing or shape.pools or self.is_restricted)
             and slots[0][1] == shape.nslots
         ):
             self._start_series(request, slots[0][0].bit_length() - 1, now)

@@ -181,3 +181,15 @@ def test_the_only_free_core_goes_to_the_next_job_unless_its_node_is_drained():
     assert jobs[5] in rig.waiting
     rig.finish(jobs[2])
     assert (rig.ranks(jobs[5]), rig.ids(jobs[5])) == ("1", ("0", ""))
+
+
+def test_a_job_does_not_follow_a_like_one_to_the_node_that_was_planned_for_that():
+    rig = Rig(kind("0-1", cores=2), policy="hybrid")
+    holders = rig.submit(100, c=2), rig.submit(5, c=2)
+    planned = rig.submit(10)
+    assert rig.estimates() == {planned: 5}
+    follower = rig.submit(10)
+    rig.broker.advance(5)
+    rig.finish(holders[0], turn=False)
+    rig.finish(holders[1])
+    assert (rig.ranks(planned), rig.ranks(follower)) == ("1", "0")
