@@ -194,6 +194,7 @@ class SingletonTrial(DependencyTrial):
         for place in range(random.choice([3, 5])):
             self._submit(is_singleton=place > 2)
         self.settle()
+        self.compare()
 
     def each_job(self) -> Any:
         """Jobs come and go meanwhile."""

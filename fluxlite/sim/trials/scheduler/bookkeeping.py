@@ -60,6 +60,8 @@ class Bookkeeping:
         self.has_news |= isinstance(message, sched.Free | ResourcesChanged)
         if isinstance(message, sched.Preemptible):
             self._may_preempt |= message.preemptible_at is not None
+        elif isinstance(message, sched.Preempt):
+            self._in_vain = None
         elif isinstance(message, sched.SchedulerReady):
             self._fresh_starts -= 1
 

@@ -91,7 +91,7 @@ def shape(random: Random, traits: set[str]) -> Shape:
     if has("one core", 0.6):
         size, seats = 3 * GIB * has("memory", 0.6), (("seats", 1),) * has("pools", 0.4)
         return Shape(0, 1, 1, int(has("GPUs", 0.5)), memory_per_node=size, pools=seats)
-    if has("many ends", 0.3):  # It waits for many to end.
+    if "narrow jobs" not in traits and has("many ends", 0.3):  # It waits for many to end.
         return Shape(0, random.choice([5, 7, 10]), 1)
     is_narrow = has("narrow jobs", 0.8)
     nnodes = 0 if is_narrow else random.choice([0, 0, 0, 1, 1, 2, 3])

@@ -84,8 +84,12 @@ class GpuBooks(Trial):
     @move(0.7)
     def hold_back(self) -> None:
         count, held = self.random.choice([1, 2]), self.held[0]
-        emptiest = {rank: sorted(GPUS, key=lambda gpu: held[rank, gpu])[:count] for rank in RANKS}
-        found = _by_gpu(self.usages[0].emptiest(ALL, Shape(0, 1, 1, 1), count))
+        ranks = Ranks(self.random.choice([0b01, 0b11]))
+        emptiest = {rank: sorted(GPUS, key=lambda gpu: held[rank, gpu])[:count] for rank in ids(ranks)}
+        found = _by_gpu(self.usages[0].emptiest(ranks, Shape(0, 1, 1, 1), count))
         expect(
-            "order", "the emptiest", found, {(rank, gpu): WHOLE for rank in RANKS for gpu in emptiest[rank]}
+            "order",
+            "the emptiest",
+            found,
+            {(rank, gpu): WHOLE for rank in emptiest for gpu in emptiest[rank]},
         )

@@ -157,6 +157,7 @@ class Rivals(SchedulerTrial):
         "crowd": 1,
         "few nodes": 1,
         "narrow jobs": 1,
+        "many ends": 0.5,
         "GPU jobs": 0.45,
         "GPUs": 0.4,
         "GPU parts": 0.5,

@@ -89,6 +89,7 @@ class Watch:
                 expect("resources", "the denial", message.note, refusal(site, request.shape, request.queue))
         elif isinstance(message, sched.Preempt):
             self.claims.named(message)
+            self.books.note(message)
         else:
             self.books.note(message)
 
