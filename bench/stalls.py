@@ -19,6 +19,13 @@ import fluxlite
 MOST_SLOWDOWN = 5.0
 MOST_GROWTH = 0.25
 
+FOR_A_DAY = "--setattr=system.exec.test.run_duration=1d"
+SCHEMES = {
+    "afterany": "--dependency=afterany:{first}",
+    "singleton": "--dependency=singleton",
+    "begin-time": "--begin-time=+1d",
+}
+
 # In order. $LAST is the newest job, which waits behind all the others, and those are the sweep $SWEEP.
 COMMANDS = f"""
 fluxlite jobs
@@ -124,13 +131,17 @@ def main() -> int:
         "--cpu", action="store_true", help="on a loaded machine: judge by the longest turn's CPU"
     )
     parser.add_argument("-k", action="append", metavar="WORD", help="run only the commands with such a word")
+    parser.add_argument(
+        "--dependency", metavar="SCHEME", choices=SCHEMES, help="the waiting jobs have one: %(choices)s"
+    )
     args = parser.parse_args()
     failed = False
     with instance("fluxlite", *fake_nodes(1), f"--conf=limits.active-jobs={args.jobs + 9}") as flux:
         leader = Leader(flux)
         write_bulky_jobspec(flux, Path(leader.env["TMP"], "lists.json"))
-        flux("submit", "-N1", "-x", "--setattr=system.exec.test.run_duration=1d", "true")
-        flux("submit", f"--cc=3-{args.jobs}", "--quiet", "--setattr=system.exec.test.run_duration=1d", "true")
+        first = flux("submit", "-N1", "-x", FOR_A_DAY, "true").strip()
+        waits = [SCHEMES[args.dependency].format(first=first)] if args.dependency else []
+        flux("submit", f"--cc=3-{args.jobs}", "--quiet", *waits, FOR_A_DAY, "true")
         leader.env["SWEEP"] = flux("job", "last").strip()
         leader.env["LAST"] = flux("submit", SIMULATED, "true").strip()
         began = children_cpu_s()

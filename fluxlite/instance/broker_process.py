@@ -36,7 +36,8 @@ from fluxlite.version import VERSION
 
 MOST_FILES = 1 << 16
 # Jobs are long-lived and hold no cycles, so the default thresholds would scan a million of them in vain.
-GC_THRESHOLDS = 20_000, 20, 100
+# The first two multiply to the most objects that a partial collection scans in one pause.
+GC_THRESHOLDS = 20_000, 4, 500
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 STORED = (settings.STORED, loader.STORED)

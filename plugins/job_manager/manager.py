@@ -202,6 +202,9 @@ class JobManager(Module):
     def close(self) -> None:
         self._backend.containment.watchdog.stop()
         self.host.dispose(self._backend.table.active)
+        self._backend.holds.close()
+        for plugin in self._backend.dispatcher.plugins.values():
+            plugin.free_maps()
 
     def view(self, id: int) -> jobtap.Job | None:
         """A job as plugins see it, for `fluxlite.testing`."""

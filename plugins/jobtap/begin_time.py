@@ -2,9 +2,9 @@
 
 import math
 import time
-from operator import methodcaller
+from collections.abc import Iterator
 
-from fluxlite.jobtap import Handle, Hold, Job, Plugin, Reject, on
+from fluxlite.jobtap import Handle, Hold, Job, JobMap, Plugin, Reject, on
 
 LATEST = 2.0**37  # In the year 6325.
 PRECISION_S = 0.001
@@ -13,8 +13,8 @@ LOOK_AGAIN_S = 300.0  # Since the clock may be set.
 
 class BeginTime(Plugin):
     def __init__(self) -> None:
-        self.waiting: dict[int, list[float]] = {}
-        self.due: dict[float, dict[int, Hold]] = {}
+        self.waiting = JobMap[dict[float, Hold]]()
+        self.due: dict[float, dict[int, None]] = {}  # The jobs of each time, oldest first.
         self.timers: dict[float, Handle] = {}
         self.instance.listen(False, self.forget)
 
@@ -28,11 +28,11 @@ class BeginTime(Plugin):
             raise Reject(f"begin-time must be seconds since 1970, not {value!r}")
         hold = job.hold("dependency", f"begin-time={when:.3f}")
         self.instance.listen(True, self.forget)
-        self.waiting.setdefault(job.id, []).append(when)
+        self.waiting.setdefault(job.id, {})[when] = hold
         if when not in self.due:  # A million jobs may have the same.
             self.due[when] = {}
             self.look_later(when)
-        self.due[when][job.id] = hold
+        self.due[when][job.id] = None
 
     def look_later(self, when: float) -> None:
         left_s = when - self.instance.time_of_day()
@@ -43,14 +43,22 @@ class BeginTime(Plugin):
             self.look_later(when)
         else:
             del self.timers[when]
-            self.instance.in_slices(map(methodcaller("finish"), self.due.pop(when).values()))
+            self.instance.in_slices(self.release(when, self.due.pop(when)))
+
+    def release(self, when: float, ids: dict[int, None]) -> Iterator[None]:
+        for id in ids:
+            if hold := self.waiting.get(id, {}).get(when):
+                hold.finish()
+            yield
 
     @on("job.destroy", "job.state.inactive")
     def forget(self, job: Job) -> None:
-        for when in self.waiting.pop(job.id, ()) if self.waiting else ():
-            if (holds := self.due.get(when)) and holds.pop(job.id, None) and not holds:
-                del self.due[when]
-                self.timers.pop(when).cancel()
+        for when in self.waiting.pop(job.id, ()):
+            if job.id in (ids := self.due.get(when, {})):
+                del ids[job.id]
+                if not ids:
+                    del self.due[when]
+                    self.timers.pop(when).cancel()
 
     @on("job.why")
     def why(self, job: Job) -> str | None:

@@ -3,9 +3,10 @@
 They can wait for a whole sweep in the same ways, with one hold whatever its size.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
-from fluxlite.jobtap import Hold, Instance, Job, Plugin, Reject, Sweep, on
+from fluxlite.jobtap import Handle, Hold, Instance, Job, JobMap, Plugin, Reject, Sweep, on
 from fluxlite.notation import FormatError, format_jobid, parse_jobid
 
 AWAITED = {
@@ -88,9 +89,10 @@ class SweepWait(NamedTuple):
 
 class DependencyAfter(Plugin):
     def __init__(self) -> None:
-        self.waits_of: dict[int, list[Wait | SweepWait]] = {}
-        # By what is awaited, then by its dependent. A sweep is filed under its id negated.
-        self.waits_for: dict[int, dict[int, list[Wait | SweepWait]]] = {}
+        self.waits_of = JobMap[list[Wait | SweepWait]]()
+        # Places in those lists, by what is awaited and then by its dependent. A sweep's id is negated.
+        self.waits_for = JobMap[dict[int, list[int]]]()
+        self.passes: dict[int, Handle] = {}  # Over those dependents.
         self.instance.listen(False, self.progressed, self.ended)
 
     @on(*(f"job.dependency.{scheme}" for scheme in AWAITED))
@@ -133,8 +135,9 @@ class DependencyAfter(Plugin):
     def begin(self, job: Job, wait: Wait | SweepWait) -> None:
         if not self.settle(wait):
             self.instance.listen(True, self.progressed, self.ended)
-            self.waits_of.setdefault(job.id, []).append(wait)
-            self.waits_for.setdefault(_key(wait), {}).setdefault(job.id, []).append(wait)
+            waits = self.waits_of.setdefault(job.id, [])
+            self.waits_for.setdefault(_key(wait), {}).setdefault(job.id, []).append(len(waits))
+            waits.append(wait)
 
     @on("job.event.start")
     def progressed(self, job: Job) -> None:
@@ -147,10 +150,16 @@ class DependencyAfter(Plugin):
 
     def settle_all(self, key: int) -> None:
         """In slices, since a million jobs may wait for this one, or one for another in a chain."""
-        if key in self.waits_for:
-            self.instance.in_slices(
-                self.settle(wait) for waits in list(self.waits_for[key].values()) for wait in waits
-            )
+        if dependents := self.waits_for.get(key):
+            if earlier := self.passes.get(key):
+                earlier.cancel()  # From where it has got to, it would let later jobs go first.
+            self.passes[key] = self.instance.in_slices(self.settle_each(key, dependents))
+
+    def settle_each(self, key: int, dependents: dict[int, list[int]]) -> Iterator[bool]:
+        for id in list(dependents):
+            waits = self.waits_of.get(id, [])
+            yield from (self.settle(waits[place]) for place in dependents.get(id, ()))
+        del self.passes[key]
 
     def settle(self, wait: Wait | SweepWait) -> bool:
         verdict = wait.verdict()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from operator import methodcaller
 from typing import NamedTuple
 
 from fluxlite.jobtap import Hold, Job, JobMap, Plugin, on
@@ -25,7 +26,7 @@ class DependencySingleton(Plugin):
         self.lining_up = False
         self.lines: dict[tuple[int, str], list[Part]] = {}
         self.part_of = JobMap[Part]()
-        self.holds: dict[int, Hold] = {}
+        self.holds = JobMap[Hold]()
         self.instance.listen(False, self.arrive, self.leave)
 
     @on("job.dependency.singleton")
@@ -75,8 +76,7 @@ class DependencySingleton(Plugin):
 
     @on("job.destroy", "job.state.inactive")
     def leave(self, job: Job) -> None:
-        if self.holds:
-            self.holds.pop(job.id, None)
+        self.holds.pop(job.id, None)
         if not self.lines or (part := self.part_of.pop(job.id, None)) is None:
             return
         part.ids.remove(job.id)
@@ -86,12 +86,13 @@ class DependencySingleton(Plugin):
         if not line:
             del self.lines[part.key]
         elif (hold := self.holds.get(line[0].ids[0])) is not None:
-            hold.finish()
+            # In slices, since a cancel of the whole line would run down it in one turn.
+            self.instance.in_slices(map(methodcaller("finish"), [hold]))
 
     @on("job.why")
     def why(self, job: Job) -> str | None:
         hold, first = self.holds.get(job.id), self.instance.job(self.first_of(job) or 0)
-        if hold is None or not hold.open or first is None:
+        if hold is None or not hold.open or first is None or first.id == job.id:
             return None
         return (
             f"It is a singleton, and waits for the earlier jobs named {job.name} to end, first {first.f58}."

@@ -1,5 +1,7 @@
 """Invariant I8: bulk work is recorded once, holds at once, and takes many short turns."""
 
+import gc
+
 import pytest
 from leader_rig import Leader, configuration, jobspec
 
@@ -9,7 +11,7 @@ from fluxlite.messages.broker import Undeliverable
 from fluxlite.messages.exec import TASKS, Key
 from fluxlite.messages.jobs import Census
 from fluxlite.messages.resource import Drain, ResourcesChanged
-from fluxlite.plugins.job_manager.jobtap import registry
+from fluxlite.plugins.job_manager.jobtap import install, registry
 from fluxlite.plugins.job_manager.services.exceptions import MOST_ORDERS
 from fluxlite.plugins.job_manager.store import jobs, purge
 from fluxlite.plugins.jobtap import dependency_singleton
@@ -228,6 +230,53 @@ def test_the_first_singleton_waits_for_a_namesake_that_is_far_down_the_queue(lea
     assert (leader.state(a), leader.state(b)) == ("DEPEND", "RUN")
     leader.cancel(namesake)
     assert leader.state(a) == "SCHED"
+
+
+@pytest.mark.parametrize("scheme", ["singleton", "afterany", "afterok"])
+def test_a_cancel_does_not_run_down_a_chain_in_one_turn(leader, scheme):
+    ids = [leader.submit()]
+    for _ in range(JOBS - 1):
+        ids.append(leader.submit(after(scheme, "" if scheme == "singleton" else ids[-1])))
+    leader.broker.request("job-manager.raise", {})
+    leader.end(ids[0])
+    assert leader.state(ids[JOBS // 4]) == "DEPEND"
+    leader.advance(0)
+    assert results(leader) == {"CANCELED": JOBS}
+    assert started(leader) == ids[:1]
+
+
+def test_what_a_replaced_plugin_kept_for_each_job_is_freed_without_the_collector(leader, tmp_path):
+    source = """
+class Keeper(Plugin):
+    def __init__(self):
+        self.kept = JobMap()
+
+    @on("job.new")
+    def keep(self, job):
+        self.kept[job.id] = job
+"""
+    queue_up(leader)
+    leader.load(tmp_path, source)
+    (kept,) = [each.kept for each in gc.get_objects() if type(each).__name__ == "Keeper"]
+    assert len(kept) == JOBS
+    leader.load(tmp_path, source)
+    leader.advance(0)
+    assert not kept
+
+
+@pytest.mark.parametrize("most_sorted", [0, install.MOST_SORTED])
+def test_waits_outlast_a_load_of_their_plugin_and_end_in_order(leader, monkeypatch, most_sorted):
+    monkeypatch.setattr(install, "MOST_SORTED", most_sorted)
+    first = leader.submit()
+    ids = queue_up(leader, spec=after("afterany", first))
+    leader.call("jobtap.load", {"source": "dependency-after"})
+    leader.advance(0)
+    assert {leader.state(id) for id in ids} == {"DEPEND"}
+    leader.cancel(ids[0])
+    leader.end(first)
+    leader.advance(0)
+    assert started(leader) == [first, ids[1]]
+    assert {leader.state(id) for id in ids[2:]} == {"SCHED"}
 
 
 CENSUS = """

@@ -15,6 +15,7 @@ from fluxlite.broker.runtime import Cancellable
 from fluxlite.broker.timers import Timer
 from fluxlite.errors import Error
 from fluxlite.formats import idset
+from fluxlite.formats.job_map import JobMap
 from fluxlite.formats.rank_mask import RANK_0, Ranks
 from fluxlite.formats.text import printable
 from fluxlite.jobtap import Reject
@@ -221,7 +222,7 @@ class Holds:
     ) -> None:
         self.host, self.table, self.containment, self.unit_run = host, table, containment, unit_run
         self._tasks, self._suspension, self._watchdog = tasks, suspension, containment.watchdog
-        self._live: dict[int, dict[HoldKey, Hold]] = {}
+        self._live = JobMap[dict[HoldKey, Hold]]()
         self._release_timers: dict[int, Timer] = {}
 
     def mark(self) -> int:
@@ -290,6 +291,9 @@ class Holds:
 
     def is_parked(self, key: Key) -> bool:
         return self._suspension.has_unit(key)
+
+    def close(self) -> None:
+        self.host.dispose(self._live)
 
     # Ending
 

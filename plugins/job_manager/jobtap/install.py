@@ -16,13 +16,15 @@ from fluxlite.plugins.job_manager.alloc.scheduling import Scheduling
 from fluxlite.plugins.job_manager.exec.nodes import Nodes
 from fluxlite.plugins.job_manager.jobtap.dispatch import Dispatcher, matching
 from fluxlite.plugins.job_manager.jobtap.holds import Holds
-from fluxlite.plugins.job_manager.jobtap.plugin import Action, Callback, LoadedPlugin, Staging
+from fluxlite.plugins.job_manager.jobtap.plugin import Action, Callback, LoadedPlugin, StagedJob, Staging
 from fluxlite.plugins.job_manager.jobtap.topics import DEPENDENCY, FACTOR
-from fluxlite.plugins.job_manager.model.job import HoldKey, HoldKind, Job
+from fluxlite.plugins.job_manager.model.job import HoldKind, Job
 from fluxlite.plugins.job_manager.table import JobTable
 from fluxlite.plugins.job_manager.walks import Visit, Walk
 
 Introduction = Generator[int, None, None]
+
+MOST_SORTED = 50_000  # With more ids than this, it is a shorter turn to look at every job.
 
 # Where each kind of hold is opened, and so what is called again to take it up.
 _OPENED_IN: dict[HoldKind, tuple[str, ...]] = {
@@ -89,7 +91,7 @@ class Installer:
         keys = job.holds and [key for key in job.holds_open() if key.plugin == plugin.name]
         if not keys:
             return False
-        staging.resumed[job.id] = keys
+        staging.of(job).resumed = keys
         plugin.do_to(job, self._disown_gates, plugin, job)
         for kind in dict.fromkeys(key.kind for key in keys):
             for dependency in job.summary.dependencies if kind == "dependency" else ():
@@ -152,17 +154,19 @@ class Installer:
         for plugin in plugins:
             staging, plugin.staging = plugin.staging or Staging(), None
             walk = Walk(partial(self._take_over, plugin, staging), walks.last_id)
-            ids = sorted(staging.job_actions.keys() | (() if self._table.recovering else self._holds.job_ids))
+            held = () if self._table.recovering else self._holds.job_ids
+            ids = sorted({*staging.jobs, *held}) if len(staging.jobs) + len(held) <= MOST_SORTED else None
             work.append(walks.steps(walk, ids, among=walks.before_decisions))
             self._carry_out(plugin, staging.actions)
         self._ask_again(*plugins, *replaced)
         return chain(*work)
 
     def _take_over(self, plugin: LoadedPlugin, staging: Staging, job: Job) -> bool:
-        if plugin.closed:
+        staged = staging.jobs.pop(job.id, None) or StagedJob()
+        if plugin.closed or not (staged.actions or job.holds):
             return False
-        self._carry_out(plugin, staging.job_actions.pop(job.id, ()))
-        resumed: set[HoldKey] = set(staging.resumed.pop(job.id, ()))
+        self._carry_out(plugin, staged.actions)
+        resumed = set(staged.resumed)
         if any(
             hold.key.plugin == plugin.name and hold.plugin is not plugin and hold.key not in resumed
             for hold in self._holds.of(job)

@@ -1,6 +1,6 @@
 """One load of one plugin: its callbacks, and what must end with it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
@@ -8,6 +8,7 @@ import msgspec
 
 from fluxlite import jobtap
 from fluxlite.broker.module_context import Host
+from fluxlite.formats.job_map import JobMap
 from fluxlite.plugins.job_manager.jobtap.loader import Source
 from fluxlite.plugins.job_manager.jobtap.topics import subscriptions
 from fluxlite.plugins.job_manager.model.job import HoldKey, Job
@@ -27,17 +28,26 @@ class Callback(msgspec.Struct, frozen=True):
     extras: tuple[str, ...]
 
 
+class StagedJob(msgspec.Struct):
+    actions: list[Action] = []
+    resumed: Sequence[HoldKey] = ()  # The holds that the plugin has been asked to take up.
+    holds: dict[HoldKey, jobtap.Hold] = {}
+
+
 class Staging(msgspec.Struct):
     """What a plugin asks for while it is being loaded. It is carried out only if the whole load succeeds."""
 
     actions: list[Action] = []
-    job_actions: dict[int, list[Action]] = {}
-    resumed: dict[int, list[HoldKey]] = {}  # The holds of each job that it has been asked to take up.
+    jobs: JobMap[StagedJob] = msgspec.field(default_factory=JobMap)
     failure: Exception | None = None  # The first.
     saved: dict[str, bytes] = {}
     rows: dict[str, dict[str, bytes | None]] = {}  # By table. None: removed.
     job_data: dict[tuple[int, str], Any] = {}
-    holds: dict[tuple[int, HoldKey], jobtap.Hold] = {}
+
+    def of(self, job: Job) -> StagedJob:
+        if (staged := self.jobs.get(job.id)) is None:
+            staged = self.jobs[job.id] = StagedJob()
+        return staged
 
 
 class LoadedPlugin:
@@ -88,7 +98,7 @@ class LoadedPlugin:
         if self.staging is None:
             action(*args)
         else:
-            self.staging.job_actions.setdefault(job.id, []).append((action, args))
+            self.staging.of(job).actions.append((action, args))
 
     def warn_once(self, mistake: str) -> None:
         if mistake not in self.warned:
@@ -99,6 +109,15 @@ class LoadedPlugin:
         self.closed = True
         for pending in list(self.pending):
             pending.cancel()
+        self.free_maps()
+
+    def free_maps(self) -> None:
+        """A plugin is in a cycle, so what it has for each job would stay until a full collection."""
+        if self.staging is not None:
+            self._host.dispose(self.staging.jobs)
+        for kept in vars(self.made).values() if self.callbacks else ():
+            if type(kept) is JobMap:
+                self._host.dispose(kept)
 
 
 class Pending:

@@ -1,7 +1,6 @@
 """The holds that a plugin opens, or takes up again, while it is being loaded."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 
 from fluxlite import jobtap
 from fluxlite.formats import idset
@@ -10,7 +9,6 @@ from fluxlite.messages.exec import Unit
 from fluxlite.plugins.job_manager.jobtap.holds import Done, Hold, Holds, check_status, checked_unit
 from fluxlite.plugins.job_manager.jobtap.plugin import LoadedPlugin
 from fluxlite.plugins.job_manager.model.job import HoldKey, Job
-from fluxlite.plugins.job_manager.walks import Walks
 
 
 def take_or_stage(
@@ -19,42 +17,36 @@ def take_or_stage(
     staging = plugin.staging
     if staging is None or holds.closed_record(job, plugin, key) is not None:
         return holds.take(job, plugin, key, cancellable)
-    if (job.id, key) not in staging.holds:
-        take = partial(holds.take, job, plugin, key, cancellable)
-        staging.holds[job.id, key] = StagedHold(job, key, plugin, cancellable, take, holds.table.walks)
-    return staging.holds[job.id, key]
+    staged = staging.of(job).holds
+    if key not in staged:
+        staged[key] = StagedHold(holds, job, plugin, key, cancellable)
+    return staged[key]
 
 
 class StagedHold:
     """Stands in for a `Hold` until its plugin is loaded, and passes everything on to it from then on."""
 
-    def __init__(
-        self,
-        job: Job,
-        key: HoldKey,
-        plugin: LoadedPlugin,
-        cancellable: bool,
-        take: Callable[[], Hold],
-        walks: Walks,
-    ) -> None:
+    __slots__ = ("_cancelled", "_hold", "_holds", "_key", "_plugin", "_status", "job")
+
+    def __init__(self, holds: Holds, job: Job, plugin: LoadedPlugin, key: HoldKey, cancellable: bool) -> None:
         self.job = job
         self._key = key
         self._plugin = plugin
-        self._walks = walks
+        self._holds = holds
         self._hold: Hold | None = None
         self._status: int | None = None
         record = (job.holds or {}).get(key)
         self._cancelled = cancellable and record is not None and record.interrupted
-        plugin.do_to(job, self._take, take, job.step)
+        plugin.do_to(job, self._take, cancellable, job.step)
 
-    def _take(self, take: Callable[[], Hold], step: str) -> None:
+    def _take(self, cancellable: bool, step: str) -> None:
         """If the job has moved on meanwhile, it is too late to hold it up."""
         if self.job.step == step or self._key in (self.job.holds or ()):
-            self._hold = take()
+            self._hold = self._holds.take(self.job, self._plugin, self._key, cancellable)
 
     def _taken(self) -> Hold | None:
         if self._plugin.staging is None:
-            self._walks.catch_up(self.job)
+            self._holds.table.walks.catch_up(self.job)
             if self._hold is None:
                 self._status = self._status or 0
         return self._hold
