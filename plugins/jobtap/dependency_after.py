@@ -4,6 +4,7 @@ They can wait for a whole sweep in the same ways, with one hold whatever its siz
 """
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from fluxlite.jobtap import Handle, Hold, Instance, Job, JobMap, Plugin, Reject, Sweep, on
@@ -18,6 +19,7 @@ AWAITED = {
     "afterexcept": "be ended by an exception",
 }
 SWEEP = "sweep:"
+WAITS_AT_ONCE = 16  # So that the first dependents can compete for what a job has freed.
 
 Awaited = TypeVar("Awaited", Job, Sweep)
 
@@ -148,18 +150,23 @@ class DependencyAfter(Plugin):
     def sweep_progressed(self, sweep: Sweep) -> None:
         self.settle_all(-sweep.id)
 
-    def settle_all(self, key: int) -> None:
+    def settle_all(self, key: int, at_once: int = 0) -> None:
         """In slices, since a million jobs may wait for this one, or one for another in a chain."""
         if dependents := self.waits_for.get(key):
-            if earlier := self.passes.get(key):
+            if earlier := self.passes.pop(key, None):
                 earlier.cancel()  # From where it has got to, it would let later jobs go first.
-            self.passes[key] = self.instance.in_slices(self.settle_each(key, dependents))
+            steps = self.settle_each(key, dependents)
+            if sum(1 for _ in islice(steps, at_once)) == at_once:
+                self.passes[key] = self.instance.in_slices(steps)
 
     def settle_each(self, key: int, dependents: dict[int, list[int]]) -> Iterator[bool]:
         for id in list(dependents):
-            waits = self.waits_of.get(id, [])
-            yield from (self.settle(waits[place]) for place in dependents.get(id, ()))
-        del self.passes[key]
+            if id in dependents:
+                waits = self.waits_of[id]
+                yield from (self.settle(waits[place]) for place in dependents[id])
+            else:
+                yield True
+        self.passes.pop(key, None)
 
     def settle(self, wait: Wait | SweepWait) -> bool:
         verdict = wait.verdict()
@@ -171,7 +178,7 @@ class DependencyAfter(Plugin):
     def ended(self, job: Job) -> None:
         if not self.waits_for:
             return
-        self.progressed(job)
+        self.settle_all(job.id, 0 if job.R is None else WAITS_AT_ONCE)
         for other in set(map(_key, self.waits_of.pop(job.id, ()))):
             del self.waits_for[other][job.id]
             if not self.waits_for[other]:

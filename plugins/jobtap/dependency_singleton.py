@@ -85,9 +85,11 @@ class DependencySingleton(Plugin):
             del line[0]
         if not line:
             del self.lines[part.key]
-        elif (hold := self.holds.get(line[0].ids[0])) is not None:
-            # In slices, since a cancel of the whole line would run down it in one turn.
-            self.instance.in_slices(map(methodcaller("finish"), [hold]))
+        elif (hold := self.holds.get(line[0].ids[0])) is not None and hold.open:
+            if job.R is not None:  # At once, so that the next can compete for what this one has freed.
+                hold.finish()
+            else:  # A cancel of the whole line would run down it in one turn.
+                self.instance.in_slices(map(methodcaller("finish"), [hold]))
 
     @on("job.why")
     def why(self, job: Job) -> str | None:

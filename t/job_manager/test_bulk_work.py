@@ -3,10 +3,12 @@
 import gc
 
 import pytest
+import trio
 from leader_rig import Leader, configuration, jobspec
 
 from fluxlite.broker import slices
 from fluxlite.errors import Error
+from fluxlite.jobtap import JobMap, Plugin, on
 from fluxlite.messages.broker import Undeliverable
 from fluxlite.messages.exec import TASKS, Key
 from fluxlite.messages.jobs import Census
@@ -17,6 +19,7 @@ from fluxlite.plugins.job_manager.store import jobs, purge
 from fluxlite.plugins.jobtap import dependency_singleton
 from fluxlite.plugins.sched_common import scheduler
 from fluxlite.plugins.sched_common.reasons import MOST_NAMED
+from fluxlite.testing import Cluster
 
 GUEST = 2000
 JOBS = 200
@@ -245,9 +248,44 @@ def test_a_cancel_does_not_run_down_a_chain_in_one_turn(leader, scheme):
     assert started(leader) == ids[:1]
 
 
+@pytest.mark.parametrize("scheme", ["singleton", "afterany"])
+def test_an_urgent_dependent_gets_the_cores_of_the_job_that_it_waited_for(leader, scheme):
+    first = leader.submit()
+    urgent = leader.submit(after(scheme, "" if scheme == "singleton" else first), urgency=30)
+    leader.submit(jobspec(job={"name": "other"}))
+    leader.end(first)
+    assert started(leader) == [first, urgent]
+
+
+def test_a_removed_plugin_keeps_its_maps_for_a_gate_that_goes_on(monkeypatch):
+    monkeypatch.setattr(slices, "SLICE_COST", 100)
+
+    class Keeper(Plugin):
+        def __init__(self):
+            self.kept = JobMap()
+
+        @on("job.new")
+        def keep(self, job):
+            self.kept[job.id] = job.name
+
+        @on("job.prolog")
+        async def prolog(self, job):
+            await trio.sleep(10)
+            job.memo(kept=self.kept[job.id])
+
+    with Cluster(cores=1) as cluster:
+        cluster.load(Keeper)
+        first, *_ = [cluster.submit() for _ in range(JOBS)]
+        cluster.advance(1)
+        cluster.remove(Keeper)
+        cluster.load(Keeper)
+        cluster.advance(20)
+        assert {"memo", "start"} <= set(cluster.events(first))
+
+
 def test_what_a_replaced_plugin_kept_for_each_job_is_freed_without_the_collector(leader, tmp_path):
     source = """
-class Keeper(Plugin):
+class Replaced(Plugin):
     def __init__(self):
         self.kept = JobMap()
 
@@ -257,7 +295,7 @@ class Keeper(Plugin):
 """
     queue_up(leader)
     leader.load(tmp_path, source)
-    (kept,) = [each.kept for each in gc.get_objects() if type(each).__name__ == "Keeper"]
+    (kept,) = [each.kept for each in gc.get_objects() if type(each).__name__ == "Replaced"]
     assert len(kept) == JOBS
     leader.load(tmp_path, source)
     leader.advance(0)

@@ -255,14 +255,14 @@ class Holds:
 
         live = self._live.setdefault(job.id, {})
         hold = live.get(key)
+        plugin.open_holds += 1
         if hold is None:
             hold = live[key] = Hold(self, job, key, record, plugin)
             hold.resumed = resumed
         else:
-            hold.plugin.open_holds -= 1
+            hold.plugin.hold_gone()
         hold.plugin, hold.taken_in = plugin, self._watchdog.calls
         hold.cancellable = cancellable or key.kind == "dependency"
-        plugin.open_holds += 1
         return hold
 
     def _is_time_for(self, job: Job, key: HoldKey) -> bool:
@@ -312,9 +312,7 @@ class Holds:
             hold.gate.disown()
         if hold.unit is not None:
             hold.unit.close()
-        hold.plugin.open_holds -= 1
-        if not hold.plugin.open_holds and hold.plugin.when_idle is not None:
-            hold.plugin.when_idle()
+        hold.plugin.hold_gone()
 
     def interrupt(self, job: Job) -> None:
         """The job has had a fatal exception."""

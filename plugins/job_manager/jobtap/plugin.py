@@ -66,7 +66,7 @@ class LoadedPlugin:
         self.staging: Staging | None = None  # Until it is installed.
         self.failure: str | None = None  # Why it is suspended, if it is.
         self.removed = False  # It only lives on to finish its holds.
-        self.when_idle: Callable[[], object] | None = None  # Called whenever its last hold has finished.
+        self.when_idle: Callable[[], object] | None = None  # Called whenever its last hold has gone.
         self.closed = False
         self.warned: set[str] = set()
 
@@ -100,6 +100,11 @@ class LoadedPlugin:
         else:
             self.staging.of(job).actions.append((action, args))
 
+    def hold_gone(self) -> None:
+        self.open_holds -= 1
+        if not self.open_holds and self.when_idle is not None:
+            self.when_idle()
+
     def warn_once(self, mistake: str) -> None:
         if mistake not in self.warned:
             self.warned.add(mistake)
@@ -109,7 +114,10 @@ class LoadedPlugin:
         self.closed = True
         for pending in list(self.pending):
             pending.cancel()
-        self.free_maps()
+        if not self.open_holds:
+            self.free_maps()
+        elif not self.removed:  # One that was removed finishes its own, even those that another takes up.
+            self.when_idle = self.free_maps
 
     def free_maps(self) -> None:
         """A plugin is in a cycle, so what it has for each job would stay until a full collection."""
