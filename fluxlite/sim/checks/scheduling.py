@@ -196,7 +196,8 @@ class Scheduling(Check):
         properties = {name: ranks & grant.resources.ranks for name, ranks in view.cluster.properties.items()}
         if dict(grant.resources.properties) != {name: ranks for name, ranks in properties.items() if ranks}:
             self.fail("shown", f"job {f58(job)} is not told its nodes' properties", job)
-        if not self._sampler.is_due(len(self.waiting)):
+        # A job whose reservation has just gone is in a line of its own, until the job manager ends it.
+        if request.terms.reservation or not self._sampler.is_due(len(self.waiting)):
             return
         ahead = [each for each in self.line(view) if place_in_line(each[0]) < place_in_line(request)]
         self._check_match(view, grant, demand, uses, is_free_to_choose=view.is_simple or not ahead)

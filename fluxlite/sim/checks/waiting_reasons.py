@@ -236,6 +236,9 @@ class WaitingReasons:
         if not ahead:
             yield "There is no estimate", start == inf
             yield f"It should start in {_seconds(start - capacity.now, ceil)}", start < inf
+        elif "held back for a job ahead of it" in self._answer and not is_planned:
+            # It first meets the planned start of a job behind it, so the limit is shorter than need be.
+            yield "a job ahead of it", any(each.line != request.line for each in line if each not in ahead)
         elif "held back for" in self._answer and not is_planned:
             limit = "(-t)" if start == inf else f"under {_seconds(start - capacity.now, floor)}"
             yield f"held back for {f58(ahead[0].job)}. With a time limit {limit}", True
