@@ -153,6 +153,24 @@ def test_an_epilog_is_held_back_only_on_the_nodes_where_what_it_requires_failed(
         assert cluster.states(job) == ["INACTIVE"]
 
 
+def test_a_failure_in_an_epilog_that_was_cut_short_does_not_count_in_the_next_attempt(units):
+    config = units(
+        "epilog", copy="", tidy="After=copy.service", wipe="After=copy.service\nRequires=copy.service"
+    )
+    with Cluster(nodes=2, config=config) as cluster:
+        job = cluster.submit()
+        cluster.requeue(job)
+        finish(cluster, "copy", exit_code=1)
+        cluster.configure("")
+        cluster.restart()
+        assert "requeue" in cluster.events(job)
+        cluster.configure(config)
+        cluster.finish(job)
+        finish(cluster, "copy")
+        finish(cluster)
+        assert [each["status"] for each in contexts(cluster, job, "epilog-finish")[-3:]] == [0, 0, 0]
+
+
 def test_a_slow_epilog_on_one_node_does_not_hold_the_others(units):
     with Cluster(nodes=3, config=units("epilog", a="")) as cluster:
         big = cluster.submit(nodes=3, exclusive=True)

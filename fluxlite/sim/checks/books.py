@@ -7,6 +7,7 @@ import msgspec
 
 from fluxlite.formats.eventlog import Entry
 from fluxlite.formats.jobid import f58
+from fluxlite.messages.sched import Alloc
 from fluxlite.sim.checks.check import Check, Sampler
 from fluxlite.sim.checks.jobs import Asked, Jobs
 from fluxlite.sim.checks.scheduling import Scheduling
@@ -45,6 +46,7 @@ class AllocCheckBooks(Check):
 class UserLimits(Check):
     feature = "UserLimits"
     stock_only = True
+    messages = (Alloc,)
 
     def __init__(self, world: World) -> None:
         super().__init__(world)
@@ -53,6 +55,9 @@ class UserLimits(Check):
         self._sampler = Sampler()
         self._kept_since: dict[int, float] = {}  # Jobs that are not queued, though there is room for them.
         self._changes = 0
+
+    def posted(self, rank: int, message: Alloc) -> None:
+        self._kept_since.pop(message.job, None)  # It may be withdrawn again before the next look.
 
     def _limits(self, userid: int | None) -> list[int] | None:
         """-1 for none. None unless the plugin is known to be loaded."""
@@ -78,6 +83,9 @@ class UserLimits(Check):
                     need and 0 <= most < taken for need, most, taken in zip(needs, limits, used, strict=True)
                 ):
                     self.fail("order", f"user {userid} holds {used}, and is limited to {limits}", attempt.job)
+                for job in filter(None, map(self.record.active.get, list(self._kept_since))):
+                    if job.userid == userid and not self._has_room(job, used):
+                        del self._kept_since[job.id]
 
     def settled(self, leader: SimBroker) -> None:
         if not self._sampler.is_due(4 * len(self.record.active)):

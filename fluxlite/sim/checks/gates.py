@@ -39,6 +39,8 @@ class GatesHold(Check):
         cancelled = self._times.get((attempt, "fatal"), inf) if kind == "prolog" else inf
         if not status:
             return min(self.world.clock.now, cancelled) >= due
-        if "did not take it up" in entry.context.get("note", ""):
+        note = entry.context.get("note", "")
+        # The second is from a plugin that came back while its prolog was being wound up.
+        if "did not take it up" in note or (note == "it was stopped" and cancelled == inf):
             return self.world.clients.served["jobtap.remove"] > 0
         return cancelled < inf and status == signal.SIGTERM

@@ -7,8 +7,8 @@ from typing import Any
 from fluxlite.formats import idset
 from fluxlite.formats.eventlog import Entry
 from fluxlite.formats.jobid import f58
-from fluxlite.messages.broker import LinkUp, NodeLost
-from fluxlite.messages.exec import TASKS, Key
+from fluxlite.messages.broker import NodeLost
+from fluxlite.messages.exec import TASKS, Key, NodeHello
 from fluxlite.messages.jobs import Quiesce
 from fluxlite.sim.checks.check import Check
 from fluxlite.sim.checks.jobs import Jobs
@@ -30,7 +30,7 @@ def as_exit_code(status: int) -> int:
 
 class Outcomes(Check):
     stock_only = True
-    messages = NodeLost, LinkUp, Quiesce
+    messages = NodeLost, NodeHello, Quiesce
 
     def __init__(self, world: World) -> None:
         super().__init__(world)

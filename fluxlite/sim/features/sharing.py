@@ -64,6 +64,8 @@ class Preemption(Feature):
 
     @fault("drain under a victim", 8)
     def drain_claimed_node(self, broker: SimBroker) -> bool:
+        if self.world.context.injected["plugin drains and undrains"]:  # It would undo this drain too.
+            return False
         attempts = [job.attempts[-1] for job in self.world.checker.active.values()]
         ranks = [rank for each in attempts if each.preemptor for rank in idset.members(each.held)]
         node = self.world.machines[self.random.choice(ranks)].broker if ranks else None

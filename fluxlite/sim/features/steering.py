@@ -27,7 +27,7 @@ class Steering(OptionalPlugin):
     @fault("plugin drains and undrains", 1.5)
     def drain(self, broker: SimBroker) -> bool:
         """Not beside an admin, whose drain of the same node it would undo."""
-        if "NodeAdmin" in self.world.scenario.features:
+        if "NodeAdmin" in self.world.scenario.features or self.world.context.injected["drain under a victim"]:
             return False
         self._call("drain", rank=self.random.randrange(len(self.world.machines)))
         return self.later(partial(self._call, "undrain"))

@@ -39,7 +39,7 @@ class Perilog(Plugin):
         self.plans = plans
         self.instance.listen("prolog" in plans, self.prolog)
         self.instance.listen("epilog" in plans, self.epilog)
-        self.instance.listen(bool(plans or self.under_way), self.freed)
+        self.instance.listen(bool(plans or self.under_way or self.failed()), self.freed)
 
     @on("job.prolog")
     def prolog(self, job: Job) -> None:
@@ -51,9 +51,12 @@ class Perilog(Plugin):
 
     @on("job.event.free")
     def freed(self, job: Job, context: Mapping[str, Any]) -> None:
-        """During a reload the old plugin may see a job's last unit end, and then this one is not told."""
+        """This plugin may not have seen the last unit end: it was reloaded, or the unit is gone."""
         self.under_way.pop((job.id, "prolog"), None)
         self.under_way.pop((job.id, "epilog"), None)
+        if job.id in (failed := self.failed()):
+            del failed[job.id]
+            self.instance.save("failed", failed)
 
     def advance(self, job: Job, plan: Plan) -> None:
         """Start every step whose turn has come. A job keeps its plan if the configuration changes."""
@@ -67,9 +70,6 @@ class Perilog(Plugin):
                     self.start(job, plan, step, holds[name])
         if not any(hold.open for hold in holds.values()):
             del self.under_way[job.id, plan.kind]
-            if plan.kind == "epilog" and job.id in (failed := self.failed()):
-                del failed[job.id]
-                self.instance.save("failed", failed)
 
     def start(self, job: Job, plan: Plan, step: Step, hold: Hold) -> None:
         skipped = {
