@@ -54,6 +54,9 @@ class Perilog(Plugin):
         """This plugin may not have seen the last unit end: it was reloaded, or the unit is gone."""
         self.under_way.pop((job.id, "prolog"), None)
         self.under_way.pop((job.id, "epilog"), None)
+        self.forget_failures(job)
+
+    def forget_failures(self, job: Job) -> None:
         if job.id in (failed := self.failed()):
             del failed[job.id]
             self.instance.save("failed", failed)
@@ -70,6 +73,8 @@ class Perilog(Plugin):
                     self.start(job, plan, step, holds[name])
         if not any(hold.open for hold in holds.values()):
             del self.under_way[job.id, plan.kind]
+            if plan.kind == "epilog":
+                self.forget_failures(job)
 
     def start(self, job: Job, plan: Plan, step: Step, hold: Hold) -> None:
         skipped = {
