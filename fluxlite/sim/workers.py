@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from itertools import count
 
 from fluxlite.errors import Error
 from fluxlite.sim.cluster.scenario import Options
@@ -16,6 +17,8 @@ from fluxlite.sim.seeds import SeedResult, check_seed
 
 SEEDS_AHEAD = 8  # For each process, so that a slow seed leaves none of the others idle.
 GC_THRESHOLD = 100_000  # Little of a world is garbage before all of it is.
+
+_checked = count(1)
 
 
 def check_seeds(seeds: range, options: Options, processes: int) -> Iterator[SeedResult]:
@@ -45,6 +48,8 @@ def check_seeds(seeds: range, options: Options, processes: int) -> Iterator[Seed
 def _check_and_collect(seed: int, options: Options) -> SeedResult:
     result = check_seed(seed, options)
     gc.collect()
+    if next(_checked).bit_count() == 1:  # Ever more seldom, since a little of it is garbage later.
+        gc.freeze()  # What outlives a seed is mostly modules and caches, which need no second look.
     return result
 
 
